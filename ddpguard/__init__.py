@@ -1,0 +1,22 @@
+"""Which rank, which line, why, and how to fix it, for distributed PyTorch jobs that hang or crash.
+
+The names in `__all__` are the whole public API. Importing this package does not import torch.
+"""
+
+from ddpguard._api import init_process_group, install, on_finding, section
+from ddpguard._errors import DDPGuardError, FindingError, SettingsError
+from ddpguard._finding import Finding, Location
+from ddpguard._version import VERSION as __version__
+
+__all__ = [
+    "DDPGuardError",
+    "Finding",
+    "FindingError",
+    "Location",
+    "SettingsError",
+    "__version__",
+    "init_process_group",
+    "install",
+    "on_finding",
+    "section",
+]

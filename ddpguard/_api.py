@@ -1,0 +1,76 @@
+"""The functions that users call. Each imports the machinery late, to keep `import` cheap."""
+
+from __future__ import annotations
+
+import contextlib
+from datetime import timedelta
+from typing import Any, Callable, Iterator
+
+from ddpguard import _settings
+from ddpguard._finding import Finding
+
+
+def install(**settings: Any) -> None:
+    """Guard the process group that this process sets up later, or has set up already.
+
+    Call it on every rank. Calling it again changes only the settings that it names.
+
+    Raises:
+        SettingsError: a keyword or a `DDPGUARD_*` variable is wrong.
+    """
+    from ddpguard._capture import hooks
+
+    hooks.install(settings)
+
+
+def init_process_group(*args: Any, **kwargs: Any) -> None:
+    """`torch.distributed.init_process_group`, with the same arguments, under the guard.
+
+    Raises:
+        FindingError: set-up cannot succeed, and the guard knows why.
+    """
+    import torch.distributed
+
+    install()
+    torch.distributed.init_process_group(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def section(
+    name: str,
+    timeout: float | str | timedelta | None = None,
+    *,
+    warn_after: float | str | timedelta | None = None,
+) -> Iterator[None]:
+    """Name a part of the job in findings, and give it limits of its own.
+
+    The limits hold for waits in which this rank is the late one or a waiter. They cannot extend
+    the process group's own timeout.
+    """
+    from ddpguard._capture.guard import guard
+    from ddpguard._record.facts import Section
+
+    entry = Section(
+        str(name),
+        None if timeout is None else _settings.parse("timeout", timeout),
+        None if warn_after is None else _settings.parse("warn_after", warn_after),
+    )
+    guard.enter_section(entry)
+    try:
+        yield
+    finally:
+        guard.leave_section(entry)
+
+
+def on_finding(callback: Callable[[Finding], object]) -> Callable[[Finding], object]:
+    """Call `callback` with each finding, on every rank that registered it.
+
+    It runs in a background thread while the main thread may be blocked, so it must not use the
+    process group. A stop waits up to 30 s for it. Returns `callback`, for use as a decorator.
+    """
+    from ddpguard._capture.guard import guard
+
+    if not callable(callback):
+        raise TypeError(f"on_finding needs a function, not {callback!r}")
+    guard.callbacks.append(callback)
+    return callback

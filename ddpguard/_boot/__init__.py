@@ -1,0 +1,1 @@
+"""`ddpguard run` puts this folder on PYTHONPATH, so that Python loads its `sitecustomize`."""

@@ -1,0 +1,178 @@
+"""What becomes of a recorded call: it returns, fails, or goes on in a backend's queue."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ctypes
+import threading
+import time
+from typing import Any, Sequence
+
+from ddpguard._capture import raised, torch_access
+from ddpguard._capture.guard import guard, safely
+from ddpguard._capture.recorder import Ticket
+from ddpguard._errors import in_place_of
+from ddpguard._record import view
+
+_MOST_PENDING = 4096
+_RELAXED_CAPTURE_MODE = 2
+
+
+class Queues:
+    """Follows queued calls by polling, in the watcher's thread. It never waits for a device.
+
+    On CUDA a call is followed by an event behind it in the stream, since holding its `Work`
+    would hold its tensors.
+    """
+
+    def __init__(self) -> None:
+        self.progress_at = 0.0
+        self._lanes: dict[tuple[int, int], collections.deque[Any]] = {}
+        self._spare: dict[int, list[Any]] = collections.defaultdict(list)
+        self._polling = threading.Lock()
+        self._relaxed: set[int] = set()
+
+    def event(self, device: int) -> Any:
+        cuda = torch_access.torch().cuda
+        spare = self._spare[device]
+        event = spare.pop() if spare else cuda.Event()
+        event.record(cuda.current_stream(device))
+        return event
+
+    def follow(self, tickets: Sequence[Ticket], work: Any = None, started: Any = None) -> None:
+        """`started` is an event ahead of calls that are not waiting until they begin to run."""
+        device = tickets[0].device
+        if device >= 0:
+            lane, marker = lane_of(tickets[0]), self.event(device)
+        else:
+            lane, marker = threading.get_ident(), work or tickets[0].stream.last_work
+        queue = self._lanes.setdefault((device, lane), collections.deque())
+        if len(queue) >= _MOST_PENDING:
+            self.poll()
+        unknown = marker is None or len(queue) >= _MOST_PENDING
+        state = view.DONE if unknown else view.QUEUED if started is None else view.EXPECTED
+        for ticket in tickets:
+            ticket.await_in(lane, state)
+        if not unknown:
+            queue.append((tickets, marker, started))
+
+    def poll(self) -> None:
+        with self._polling:
+            for (device, _), queue in list(self._lanes.items()):
+                if queue and device >= 0:
+                    self._relax_capture_mode()
+                    with torch_access.torch().cuda.device(device):
+                        self._drain(queue, device)
+                elif queue:
+                    for _ in range(len(queue)):  # without streams, any of them may finish first
+                        self._drain(queue, device)
+                        queue.rotate(-1)
+
+    def _drain(self, queue: collections.deque[Any], device: int) -> None:
+        while queue:
+            tickets, marker, started = queue[0]
+            try:
+                is_done = marker.query() if device >= 0 else marker.is_completed()
+                if not is_done and started is not None and started.query():
+                    queue[0] = (tickets, marker, None)
+                    for ticket in tickets:
+                        ticket.mark(view.QUEUED)
+            except RuntimeError:  # the device has failed, and the script is about to hear of it
+                is_done = True
+            if not is_done:
+                return
+            queue.popleft()
+            self.progress_at = time.monotonic()
+            for ticket in tickets:
+                if ticket.state != view.FAILED:
+                    ticket.mark(view.DONE)
+            if device >= 0:
+                self._spare[device] += [marker] if started is None else [marker, started]
+
+    def _relax_capture_mode(self) -> None:
+        """Otherwise a query from this thread would spoil another thread's graph capture."""
+        thread = threading.current_thread()
+        if thread.name == "ddpguard" and id(thread) not in self._relaxed:
+            self._relaxed.add(id(thread))
+            mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE))
+            if torch_access.torch().version.hip:
+                ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode(mode)
+            else:
+                ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(mode)
+
+
+queues = Queues()
+
+
+def lane_of(ticket: Ticket) -> int:
+    return stream_lane(ticket.device) if ticket.device >= 0 else threading.get_ident()
+
+
+def stream_lane(device: int) -> int:
+    return torch_access.current_stream(device) + device + 1  # every default stream is 0
+
+
+@safely
+def start_marker(ticket: Ticket) -> Any:
+    is_needed = ticket.uncertain and ticket.device >= 0 and not torch_access.is_capturing_graph()
+    return queues.event(ticket.device) if is_needed else None
+
+
+@safely
+def settle(tickets: Sequence[Ticket], work: Any = None, started: Any = None) -> None:
+    """The host has stopped waiting for these calls."""
+    first = tickets[0]
+    if first.stream.channel.queued and not (
+        first.device >= 0 and torch_access.is_capturing_graph()
+    ):
+        queues.follow(tickets, work, started)
+    else:
+        for ticket in tickets:
+            ticket.mark(view.DONE)
+
+
+@safely
+def _verdict_on_failure(tickets: Sequence[Ticket], error: Exception, issuing: bool) -> Any:
+    if issuing and _is_refusal(error):
+        for ticket in reversed(tickets):
+            ticket.withdraw()
+        return None
+    for ticket in tickets:
+        ticket.mark(view.FAILED)
+    raised.mark_from_backend(error)
+    guard.status.failure = raised.describe_alone(error)
+    guard.post_status()
+    return guard.ask_for_verdict() or guard.error
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether torch turned down the arguments, as opposed to failing to communicate."""
+    if any(kind.__name__ == "DistError" for kind in type(error).__mro__):
+        return False
+    return not isinstance(error, RuntimeError) or "NCCL error" not in str(error)
+
+
+def fail(tickets: Sequence[Ticket], error: BaseException, issuing: bool = False) -> None:
+    """Call it in the `except` block of a failed call. It raises if the guard knows why."""
+    if not isinstance(error, Exception):
+        return
+    finding = _verdict_on_failure(tickets, error, issuing)
+    if finding is not None:
+        typed = error
+        with contextlib.suppress(Exception):
+            typed = in_place_of(error, finding)
+        raise typed.with_traceback(error.__traceback__) from None
+
+
+def call_blocking(ticket: Ticket | None, original: Any, args: Any, kwargs: Any) -> Any:
+    """For functions that communicate and wait inside torch."""
+    if ticket is None:
+        return original(*args, **kwargs)
+    try:
+        result = original(*args, **kwargs)
+    except BaseException as error:
+        fail([ticket], error, issuing=not isinstance(error, RuntimeError))
+        raise
+    settle([ticket])
+    return result

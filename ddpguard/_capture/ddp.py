@@ -1,0 +1,275 @@
+"""Records DDP's own communication, which it issues from C++, as one call for each phase."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+import weakref
+from typing import Any
+
+from ddpguard._capture import collectives, completion, devices, groups, sites, torch_access
+from ddpguard._capture.guard import guard, safely
+from ddpguard._capture.patching import before, patch
+from ddpguard._capture.recorder import Recorder, Ticket, encode
+from ddpguard._record import facts, view
+
+_MOST_TENSORS = 4000
+_BUCKETS = encode(view.Signature(view.DDP_BUCKETS))
+_VERIFY = encode(view.Signature(view.DDP_VERIFY))
+
+
+class Replica:
+    """What the guard knows of one DDP wrapper. It is kept apart, so it is in no checkpoint."""
+
+    def __init__(self, ddp: Any, state: groups.GroupState) -> None:
+        parameters = torch_access.reduced_parameters(ddp)
+        self.ddp = weakref.ref(ddp)
+        self.state = state
+        self.names = [name for name, _ in parameters]
+        self.first_parameter = weakref.ref(parameters[0][1])
+        self.device = parameters[0][1].device
+        elements = sum(parameter.numel() for _, parameter in parameters)
+        self.gradients = encode(view.Signature(view.DDP_GRADIENTS, elements=elements))
+        self.python_hook = torch_access.has_python_comm_hook(ddp)
+        self.ready_times: list[int] = ddp.reducer.get_backward_stats()
+        self.armed = False  # the reducer expects a backward pass
+        self.reductions = 0
+        self.buckets_settled = False
+
+    def begin(self, encoded: tuple[bytes, int], site: int = 0, lane: int = 0) -> Ticket | None:
+        stream = self.state.stream(self.device.type)
+        if stream is None:
+            return None
+        return collectives.begin(self.state, stream, encoded, self.device, site=site, lane=lane)
+
+
+replicas: dict[int, Replica] = {}  # by reducer, oldest first
+
+
+def _replica(reducer: Any, ddp: Any = None) -> Replica | None:
+    """Called from a hook that DDP called, so a wrapper made before `install` is on the stack."""
+    recorder, replica = guard.recorder, replicas.get(id(reducer))
+    if recorder is None:
+        return None
+    frame = sys._getframe(1)
+    while replica is None and ddp is None and frame.f_back is not None:
+        frame = frame.f_back
+        if frame.f_code.co_filename.endswith("parallel/distributed.py"):
+            found = frame.f_locals.get("ddp", frame.f_locals.get("self"))
+            ddp = found if getattr(found, "reducer", None) is reducer else None
+    ddp = replica.ddp() if replica else ddp
+    state = None if ddp is None else groups.state_of(recorder, ddp.process_group)
+    if state is None:
+        return None
+    if replica is None:
+        replica = replicas[id(reducer)] = Replica(ddp, state)
+        weakref.finalize(reducer, replicas.pop, id(reducer), None).atexit = False
+    replica.state = state
+    return replica
+
+
+def refresh_flags(recorder: Recorder) -> None:
+    is_due = any(replica.armed for replica in list(replicas.values()))
+    recorder.flags = recorder.flags & ~view.BACKWARD_DUE | (view.BACKWARD_DUE if is_due else 0)
+
+
+@safely
+def _before_construction(original: Any, args: Any, kwargs: Any) -> None:
+    recorder = guard.recorder
+    try:
+        arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+        module = arguments["module"]
+        parameters, buffers = list(module.named_parameters()), list(module.named_buffers())
+        group = arguments.get("process_group") or torch_access.distributed().group.WORLD
+        if arguments.get("device_mesh") is not None:
+            group = arguments["device_mesh"].get_group(mesh_dim=0)
+        ignored = torch_access.ignored_by_ddp(module)
+        kinds = [("parameter" if p.requires_grad else "frozen parameter") for _, p in parameters]
+        tensors = tuple(
+            facts.TensorInfo(name, kind, tuple(tensor.shape), str(tensor.dtype).split(".")[-1])
+            for (name, tensor), kind in zip(parameters + buffers, kinds + ["buffer"] * len(buffers))
+            if name not in ignored
+        )
+        device = next(p.device for name, p in parameters if p.requires_grad and name not in ignored)
+    except (AttributeError, KeyError, RuntimeError, StopIteration, TypeError, ValueError):
+        return  # DDP is about to refuse it
+    state = recorder and groups.state_of(recorder, group)
+    stream = state and state.stream(device.type)
+    if not recorder or not stream:
+        return
+    if device.type == "cuda" and stream.channel.backend == "nccl":
+        devices.commit(device.index, "DistributedDataParallel", stream.channel.group)
+    shares_buffers = arguments.get("broadcast_buffers") is not False
+    model = facts.Model(
+        stream.channel.key, stream.position, tensors[:_MOST_TENSORS], sites.here(), shares_buffers
+    )
+    recorder.writer.note(facts.Note(model=model), share=0.9)
+
+
+def _wrap_construction(original: Any) -> Any:
+    def construct(*args: Any, **kwargs: Any) -> None:
+        _before_construction(original, args, kwargs)
+        original(*args, **kwargs)
+
+    return construct
+
+
+def _begin_on(group: Any, tensors: Any, encoded: tuple[bytes, int]) -> Ticket | None:
+    state = guard.recorder and groups.state_of(guard.recorder, group)
+    stream = state and tensors and state.stream(tensors[0].device.type)
+    if not state or not stream:
+        return None
+    flags = 0 if torch_access.torch().is_grad_enabled() else view.NO_GRAD
+    return collectives.begin(state, stream, encoded, tensors[0].device, flags)
+
+
+@safely
+def _begin_broadcast(process_group: Any, tensors: Any, buffer_size: int = 0, src: int = 0) -> Any:
+    callers = (sys._getframe(depth).f_code.co_name for depth in (3, 4))
+    is_state = any(name in torch_access.STATE_SYNC_FUNCTIONS for name in callers)
+    elements = sum([tensor.numel() for tensor in tensors])
+    op = view.DDP_STATE if is_state else view.DDP_BUFFERS
+    return _begin_on(process_group, tensors, encode(view.Signature(op, "", elements, "", src)))
+
+
+@safely
+def _begin_verification(process_group: Any, params: Any, logger: Any = None) -> Ticket | None:
+    return _begin_on(process_group, params, _VERIFY)
+
+
+def _blocking(begin: Any) -> Any:
+    def wrap(original: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return completion.call_blocking(begin(*args, **kwargs), original, args, kwargs)
+
+        return call
+
+    return wrap
+
+
+@safely
+def _count_step(reducer: Any) -> None:
+    replica, recorder = _replica(reducer), guard.recorder
+    if replica and recorder:
+        recorder.count_step(id(reducer))
+
+
+@safely
+def _arm(reducer: Any, *_: Any) -> None:
+    replica, recorder = _replica(reducer), guard.recorder
+    if replica is None or recorder is None:
+        return
+    if replica.armed:
+        times = reducer.get_backward_stats()
+        stream = replica.state.stream(replica.device.type)
+        if times != replica.ready_times and stream and guard.status.unused is None:
+            guard.mark_opaque(stream.channel.family)  # a backward pass went unseen
+        elif getattr(replica.ddp(), "training", False):
+            count = guard.status.skipped.count + 1 if guard.status.skipped else 1
+            guard.status.skipped = facts.Skipped(count, recorder.step - 1)
+            if count < 16 or count % 64 == 0:  # some programs do this on every step
+                guard.post_status()
+        replica.ready_times = times
+    replica.armed = True
+    recorder.flags |= view.BACKWARD_DUE
+
+
+@safely
+def _begin_rebuild(reducer: Any) -> Ticket | None:
+    replica = _replica(reducer)
+    if replica is None or replica.buckets_settled or not replica.reductions:
+        return None
+    replica.buckets_settled = True
+    ddp = replica.ddp()
+    if ddp is None or ddp.find_unused_parameters or ddp.static_graph:
+        return None
+    return replica.begin(_BUCKETS)
+
+
+@safely
+def _note_refusal(error: BaseException) -> bool:
+    unused = guard.status.unused
+    if unused is None or "Expected to have finished reduction" not in str(error):
+        return False
+    guard.status.unused = facts.Unused(**{**vars(unused), "refused": True})
+    guard.post_status()
+    return True
+
+
+def _wrap_rebuild(original: Any) -> Any:
+    def rebuild(self: Any) -> Any:
+        ticket = _begin_rebuild(self)
+        try:
+            rebuilt = original(self)
+        except BaseException as error:
+            if _note_refusal(error) and ticket:
+                safely(ticket.withdraw)()
+            elif ticket:
+                completion.fail([ticket], error)
+            raise
+        if ticket and rebuilt:
+            completion.settle([ticket])
+        elif ticket:
+            safely(ticket.withdraw)()
+        return rebuilt
+
+    return rebuild
+
+
+@safely
+def _begin_reduction(reducer: Any, ddp: Any = None) -> Ticket | None:
+    """A static graph's first pass and a joined rank reduce outside any gradient hook."""
+    replica = _replica(reducer, ddp)
+    if replica is None:
+        return None
+    replica.reductions += 1
+    replica.armed = False
+    refresh_flags(replica.state.recorder)
+    return None if replica.python_hook else replica.begin(replica.gradients)
+
+
+def _wrap_delayed_reduction(original: Any) -> Any:
+    def reduce(self: Any) -> Any:
+        result = completion.call_blocking(_begin_reduction(self), original, (self,), {})
+        replica = replicas.get(id(self))
+        if replica is not None:
+            replica.ready_times = self.get_backward_stats()
+        return result
+
+    return reduce
+
+
+def _wrap_muted(original: Any) -> Any:
+    def call(self: Any) -> Any:
+        if not groups.is_written_in_python(self.process_group):
+            collectives.muted.add(threading.get_ident())
+        try:
+            return original(self)
+        finally:
+            collectives.muted.discard(threading.get_ident())
+
+    return call
+
+
+@safely
+def _note_comm_hook(ddp: Any, *_: Any, **__: Any) -> None:
+    replica = _replica(ddp.reducer, ddp) if hasattr(ddp, "reducer") else None
+    if replica is not None:
+        replica.python_hook = True
+
+
+def install() -> None:
+    distributed = torch_access.distributed()
+    wrapper, reducer = torch_access.torch().nn.parallel.DistributedDataParallel, distributed.Reducer
+    patch(distributed, torch_access.BROADCAST_COALESCED, _blocking(_begin_broadcast))
+    patch(distributed, torch_access.VERIFY_PARAMETERS, _blocking(_begin_verification))
+    patch(wrapper, "__init__", _wrap_construction)
+    patch(wrapper, "register_comm_hook", before(_note_comm_hook))
+    patch(wrapper, torch_access.JOIN_USED_MAP, _wrap_muted)
+    begin_joined = safely(lambda ddp: _begin_reduction(ddp.reducer, ddp))
+    patch(wrapper, torch_access.JOIN_GRADIENTS, _blocking(begin_joined))
+    patch(reducer, "prepare_for_forward", before(_count_step))
+    patch(reducer, "prepare_for_backward", before(_arm))
+    patch(reducer, torch_access.REBUILD_BUCKETS, _wrap_rebuild)
+    patch(reducer, torch_access.DELAYED_REDUCTION, _wrap_delayed_reduction)

@@ -1,0 +1,143 @@
+"""The state of the guard in this process, and the net under every hook."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import signal
+import time
+import traceback
+from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
+
+from ddpguard._errors import FindingError
+from ddpguard._finding import Finding
+from ddpguard._record import facts, layout
+
+if TYPE_CHECKING:
+    from ddpguard._capture.recorder import Recorder
+    from ddpguard._capture.watcher import Watcher
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_CHECK_PATIENCE = 6.0
+CALLBACK_PATIENCE = 30.0
+
+
+def warn(message: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"ddpguard: {message}\n".encode(errors="replace"))
+
+
+class Guard:
+    def __init__(self) -> None:
+        self.keywords: dict[str, Any] = {}
+        self.status = facts.Status()
+        self.callbacks: list[Callable[[Finding], object]] = []
+        self.sections = facts.Sections()
+        self.on = False
+        self.recorder: Recorder | None = None  # None while there is no record, or when off
+        self.watcher: Watcher | None = None
+        self.verdict: Finding | None = None  # why the job is being stopped
+        self.error: Finding | None = None  # the first one, whether or not it stops the job
+        self.pid = os.getpid()
+
+    def post_status(self) -> None:
+        recorder = self.recorder
+        if recorder and not recorder.writer.post(layout.STATUS_BOARD, self.status):
+            raise ValueError("the status does not fit its record")
+
+    def turn_off(self, error: BaseException) -> None:
+        if not self.on:
+            return
+        self.on = False
+        self.status.off = f"{type(error).__name__}: {error}"[:300]
+        recorder, self.recorder = self.recorder, None
+        if recorder:
+            with contextlib.suppress(Exception):
+                brief = facts.Status(self.status.phase, self.status.settings, off=self.status.off)
+                recorder.writer.post(layout.STATUS_BOARD, brief)
+        warn(f"the guard turned itself off in this process; training goes on ({self.status.off})")
+
+    def mark_opaque(self, family: str) -> None:
+        opaque = self.status.opaque
+        if family not in opaque and "*" not in opaque:
+            opaque.append(family if len(opaque) < 200 else "*")
+            self.post_status()
+
+    def enter_section(self, section: facts.Section) -> None:
+        self._post_sections((*self.sections.open, section), self.sections.limit_ended_at)
+
+    def leave_section(self, section: facts.Section) -> None:
+        limited = section.timeout is not None or section.warn_after is not None
+        self._post_sections(
+            tuple(other for other in self.sections.open if other is not section),
+            time.monotonic() if limited else self.sections.limit_ended_at,
+        )
+
+    def _post_sections(self, still_open: tuple[facts.Section, ...], ended: float | None) -> None:
+        self.sections = facts.Sections(still_open, ended)
+        recorder = self.recorder
+        if recorder:
+            safely(recorder.writer.post)(layout.SECTIONS_BOARD, self.sections)
+
+    def ask_for_verdict(self) -> Finding | None:
+        """Block briefly until the monitor has looked at what this rank has written so far."""
+        recorder, watcher = self.recorder, self.watcher
+        if recorder is None or watcher is None:
+            return None
+        writer = recorder.writer
+        watcher.refresh()
+        ticket = writer.get(layout.CHECK_WANTED_AT) + 1
+        writer.put(layout.CHECK_WANTED_AT, ticket)
+        deadline = time.monotonic() + _CHECK_PATIENCE
+        while writer.get(layout.CHECK_DONE_AT) < ticket and time.monotonic() < deadline:
+            if not watcher.monitor.is_running():
+                break
+            time.sleep(0.005)
+        watcher.deliver(CALLBACK_PATIENCE)
+        return self.verdict
+
+    def forget_parent(self) -> None:
+        """In a forked child, which must not write to its parent's record."""
+        self.recorder = self.watcher = self.verdict = self.error = None
+        self.status = facts.Status(settings=self.status.settings, off=self.status.off)
+        self.pid = os.getpid()
+
+
+guard = Guard()
+
+
+def safely(function: Function) -> Function:
+    """A fault in `function` turns the guard off and gives None, as does every later call."""
+
+    @functools.wraps(function)
+    def safe(*args: Any, **kwargs: Any) -> Any:
+        if not guard.on:
+            return None
+        try:
+            return function(*args, **kwargs)
+        except FindingError:
+            raise
+        except Exception as error:
+            if _came_from_signal_handler(error):
+                raise
+            guard.turn_off(error)
+            return None
+
+    return cast(Function, safe)
+
+
+def signal_handler_codes() -> set[object]:
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    targets = (getattr(handler, "func", handler) for handler in handlers if callable(handler))
+    return {
+        getattr(target, "__code__", None) or getattr(type(target).__call__, "__code__", None)
+        for target in targets
+    }
+
+
+def _came_from_signal_handler(error: Exception) -> bool:
+    """The script's handlers run wherever the main thread is, and their exceptions are its own."""
+    codes = signal_handler_codes()
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

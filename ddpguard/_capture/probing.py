@@ -1,0 +1,79 @@
+"""Publishes the stack of a process that keeps no record: a loader worker, or a rank that starts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from typing import Any
+
+from ddpguard._capture import launch, signals, threads
+from ddpguard._capture.guard import guard, safely
+from ddpguard._record import frames, probes, processes
+from ddpguard._record.facts import Process
+
+
+class _Publisher:
+    def __init__(self, name: str, parent: Process | None = None, rank: int | None = None) -> None:
+        self.process, self.name, self.parent, self.rank = processes.current(), name, parent, rank
+        self.stem = probes.stem(self.process)
+        self.stopping = threading.Event()
+        self.lock = threading.Lock()
+        signals.dump_into(self.stem)
+        self.thread = threading.Thread(target=self._run, name=threads.THREAD_NAME, daemon=True)
+        self.thread.start()
+
+    def _run(self) -> None:
+        with contextlib.suppress(Exception):  # a missing stack is no reason to bother anyone
+            self._publish([])
+            while not self.stopping.wait(probes.PERIOD):
+                self._publish(list(frames.walk(threads.main_frame())))
+
+    def _publish(self, stack: list[frames.RawFrame]) -> None:
+        probe = probes.Probe(
+            self.process,
+            self.name,
+            self.parent,
+            self.rank,
+            os.environ.get("MASTER_PORT", ""),
+            threading.get_native_id() if signals.can_dump() else 0,
+            time.monotonic(),
+            frames.to_site(stack),
+        )
+        with self.lock:
+            if not self.stopping.is_set():
+                probes.publish(self.stem, probe)
+
+
+_publishers: dict[int, _Publisher] = {}  # by pid, since a fork copies this
+
+
+def is_worker() -> bool:
+    publisher = _publishers.get(os.getpid())
+    return publisher is not None and publisher.parent is not None
+
+
+def withdraw() -> None:
+    publisher = _publishers.get(os.getpid())
+    if publisher is not None:
+        with publisher.lock:
+            publisher.stopping.set()
+            probes.withdraw(publisher.stem)
+
+
+def publish_starting_rank() -> None:
+    if guard.recorder is None and os.getpid() not in _publishers and launch.is_launched_rank():
+        with contextlib.suppress(OSError):
+            rank = launch.as_number(os.environ["RANK"], -1)
+            _publishers[os.getpid()] = _Publisher("starting", rank=rank)
+
+
+@safely
+def publish_worker(*_: Any, **__: Any) -> None:
+    import multiprocessing
+
+    withdraw()
+    parent = getattr(multiprocessing.parent_process(), "pid", None) or os.getppid()
+    with contextlib.suppress(OSError):
+        _publishers[os.getpid()] = _Publisher("DataLoader worker", processes.identify(parent))

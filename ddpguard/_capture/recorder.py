@@ -1,0 +1,190 @@
+"""Writes calls into the ring. This is the hot path: one `begin` for every collective."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any, Callable
+
+from ddpguard._capture import raised
+from ddpguard._capture.guard import guard
+from ddpguard._capture.sites import Sites
+from ddpguard._errors import FindingError
+from ddpguard._record import facts, layout, view
+from ddpguard._record.layout import CALL, CALLS_AT, POSITION, POSITIONS_AT, SLOTS, STATES_AT
+from ddpguard._record.writer import RecordWriter, encode_signature
+
+_CALL_SIZE = CALL.size
+_COUNT = layout.COUNT_AT // 8
+
+
+def encode(signature: view.Signature) -> tuple[bytes, int]:
+    return encode_signature(signature), view.fingerprint(signature)
+
+
+class Stream:
+    """This rank's place on one channel."""
+
+    __slots__ = ("channel", "digest", "issuer", "last_work", "number", "position")
+
+    def __init__(self, channel: facts.Channel, number: int) -> None:
+        self.channel, self.number = channel, number
+        self.position = self.digest = 0
+        self.issuer = 0  # the thread that is handing a call to the backend
+        self.last_work: Any = None  # only on a queued backend without CUDA
+
+
+class Ticket:
+    """One recorded call."""
+
+    __slots__ = ("device", "digest", "index", "position", "recorder", "stream", "uncertain")
+
+    def __init__(self, recorder: Recorder, stream: Stream, index: int, digest: int) -> None:
+        self.recorder, self.stream, self.index, self.digest = recorder, stream, index, digest
+        self.position = stream.position
+        self.device = -1  # its CUDA device on a queued backend
+        self.uncertain = False  # it may complete without every member
+
+    def mark(self, state: int) -> None:
+        recorder = self.recorder
+        if recorder.count - self.index < SLOTS:
+            recorder.ring[STATES_AT + self.index % SLOTS] = state
+
+    @property
+    def state(self) -> int:
+        recorder = self.recorder
+        is_kept = recorder.count - self.index < SLOTS
+        return recorder.ring[STATES_AT + self.index % SLOTS] if is_kept else view.DONE
+
+    def await_in(self, lane: int, state: int, flags: int = 0) -> None:
+        recorder, slot = self.recorder, self.index % SLOTS
+        if recorder.count - self.index < SLOTS:
+            start, ring = CALLS_AT + slot * _CALL_SIZE, recorder.ring
+            ring[start : start + 24] = layout.WAIT.pack(time.monotonic(), recorder.count, lane)
+            if flags:
+                ring[start + layout.FLAGS_OFFSET] |= flags
+            ring[STATES_AT + slot] = state
+
+    def withdraw(self) -> None:
+        """The call never reached the backend, so it gives its position back."""
+        stream = self.stream
+        self.mark(view.REJECTED)
+        with self.recorder.lock:
+            if stream.position != self.position:
+                guard.mark_opaque(stream.channel.family)
+                return
+            stream.position, stream.digest = self.position - 1, self.digest
+            at = POSITIONS_AT + stream.number * POSITION.size
+            self.recorder.ring[at : at + 8] = layout.U64.pack(stream.position)
+
+
+class Recorder:
+    """Any thread may call its methods."""
+
+    def __init__(self, writer: RecordWriter, identity: facts.Identity, attempt: str) -> None:
+        self.writer, self.ring = writer, writer.ring
+        self.identity, self.attempt = identity, attempt
+        self.key = ""
+        self.sites = Sites(writer)
+        self.lock = threading.RLock()  # a signal handler may make a call of its own
+        self.count = 0
+        self.step, self.epoch = 0, -1
+        self.forwards: dict[int, int] = {}  # by reducer; the highest count is the step
+        self.adapter_counts = False  # a framework says what the step is
+        self.flags = 0  # given to every call
+        self.label: Callable[[FrameType | None], str] | None = None  # an adapter's name for a call
+        self.latest: Ticket | None = None
+        self.groups: dict[int, Any] = {}
+        self._streams: dict[str, Stream] = {}
+        self._words = memoryview(self.ring).cast("Q")
+        self._main_thread = threading.main_thread().ident
+        self._handled = 0
+        self._last_value = id(getattr(sys, "last_value", None))
+
+    def stream(self, channel: facts.Channel) -> Stream | None:
+        """None if the record has no room for another channel."""
+        with self.lock:
+            if channel.key not in self._streams:
+                number = len(self._streams) + 1
+                note = facts.Note(number, channel=channel)
+                if number >= layout.MOST_CHANNELS or not self.writer.note(note):
+                    guard.mark_opaque(channel.family)
+                    return None
+                self._streams[channel.key] = Stream(channel, number)
+            return self._streams[channel.key]
+
+    def set_step(self, step: int) -> None:
+        self.step = step
+        self._words[layout.STEP_AT // 8] = step
+
+    def count_step(self, counter: int) -> None:
+        if not self.adapter_counts:
+            self.forwards[counter] = count = self.forwards.get(counter, 0) + 1
+            self.set_step(max(count, self.step))
+
+    def begin(
+        self, stream: Stream, encoded: tuple[bytes, int], site: int, lane: int = 0, flags: int = 0
+    ) -> Ticket:
+        """Record a call as blocked, before it is made.
+
+        Raises FindingError if the job is being stopped.
+        """
+        error = sys.exc_info()[1]
+        if error is not None or id(sys.__dict__.get("last_value")) != self._last_value:
+            flags |= self._note_exception(error)
+        elif guard.verdict is not None and threading.get_ident() == self._main_thread:
+            raise FindingError(guard.verdict)
+        thread = threading.get_ident()
+        if thread != self._main_thread and not self.flags & view.IN_BACKWARD:
+            flags |= view.SIDE_THREAD
+        text, fingerprint = encoded
+        ring = self.ring
+        with self.lock:
+            index = self.count + 1
+            digest = stream.digest
+            stream.position = position = stream.position + 1
+            stream.digest = view.extend_digest(digest, fingerprint)
+            slot = index % SLOTS
+            start = CALLS_AT + slot * _CALL_SIZE
+            ring[start : start + _CALL_SIZE] = CALL.pack(
+                time.monotonic(),
+                index,
+                lane or thread,
+                index,
+                stream.number,
+                site,
+                position,
+                digest,
+                self.step,
+                self.epoch,
+                flags | self.flags,
+                text,
+            )
+            ring[STATES_AT + slot] = view.BLOCKED
+            at = POSITIONS_AT + stream.number * 16
+            ring[at : at + 16] = POSITION.pack(position, index)
+            self._words[_COUNT] = self.count = index
+            ticket = self.latest = Ticket(self, stream, index, digest)
+        if guard.status.exit is not None:  # a late exit handler is still making calls
+            guard.status.exit = None
+            guard.post_status()
+        return ticket
+
+    def site(self, frame: FrameType | None) -> int:
+        return self.sites.number(frame, self.label(frame) if self.label else "")
+
+    def _note_exception(self, error: BaseException | None) -> int:
+        ending = raised.that_ended_the_script()
+        if ending is None:
+            self._last_value = id(getattr(sys, "last_value", None))
+        error = ending or error
+        if error is None or isinstance(error, raised.CONTROL_FLOW):
+            return 0
+        identity = hash((id(error), type(error), id(error.__traceback__), self.step))
+        if identity != self._handled:
+            self._handled = identity
+            guard.status.handling = raised.describe(error)
+            guard.post_status()
+        return view.HANDLING

@@ -1,0 +1,206 @@
+"""Every private or version-dependent name of torch's that the guard reads or hooks.
+
+Nothing here starts CUDA, and nothing imports a part of torch that the job has not imported.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any, Iterator
+
+C10D = "torch.distributed.distributed_c10d"
+GROUP_HELPER, STORE_BARRIER = "_new_process_group_helper", "_store_based_barrier"
+START_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
+BROADCAST_COALESCED, VERIFY_PARAMETERS = "_broadcast_coalesced", "_verify_params_across_processes"
+REBUILD_BUCKETS, DELAYED_REDUCTION = "_rebuild_buckets", "_delay_all_reduce"
+JOIN_GRADIENTS, JOIN_USED_MAP = "_match_all_reduce_for_bwd_pass", "_match_unused_params_allreduce"
+LAZY_CUDA_INIT = "_lazy_init"
+LOADER_WORKER = ("torch.utils.data._utils.worker", "_worker_loop")
+MODULE_CALL = "_call_impl"
+STATE_SYNC_FUNCTIONS = ("_sync_module_states", "_sync_params_and_buffers")
+FUNCTIONAL = "_c10d_functional"
+
+
+def torch() -> Any:
+    return sys.modules["torch"]
+
+
+def c10d() -> Any:
+    return sys.modules[C10D]
+
+
+def distributed() -> Any:
+    return sys.modules["torch.distributed"]
+
+
+def work_class() -> Any:
+    return torch()._C._distributed_c10d.Work
+
+
+def versions() -> dict[str, str]:
+    found = {"torch": str(torch().__version__), "CUDA": torch().version.cuda}
+    with contextlib.suppress(Exception):
+        found["NCCL"] = ".".join(map(str, torch().cuda.nccl.version()))
+    return {name: version for name, version in found.items() if version}
+
+
+def built_backends() -> tuple[str, ...]:
+    names = ("gloo", "nccl", "mpi", "ucc", "xccl")
+    return tuple(name for name in names if getattr(c10d(), f"is_{name}_available", bool)())
+
+
+def _registry(name: str) -> Any:
+    world = getattr(c10d(), "_world", None)
+    return getattr(world, name) if world is not None else getattr(c10d(), f"_{name}")
+
+
+def describe_group(group: Any) -> tuple[str, list[int], str] | None:
+    """Name, global ranks and backend, if torch.distributed knows the group."""
+    ranks = _registry("pg_group_ranks").get(group)
+    entry, name = _registry("pg_map").get(group), _registry("pg_names").get(group)
+    if ranks is None or entry is None or name is None:
+        return None
+    backend = str(entry[0])
+    if backend == "undefined":
+        backend = str(c10d().get_backend_config(group))
+    return str(name), sorted(ranks, key=ranks.get), backend.lower()
+
+
+def known_groups() -> list[Any]:
+    return list(_registry("pg_map"))
+
+
+def group_timeout(group: Any, device_type: str) -> float | None:
+    with contextlib.suppress(Exception):
+        if hasattr(group, "_get_backend"):
+            group = group._get_backend(torch().device(device_type))
+        return float(group.options._timeout.total_seconds())
+    return None
+
+
+def default_timeout(backend: str) -> float:
+    timeout = getattr(c10d(), "default_pg_nccl_timeout", None) if backend == "nccl" else None
+    return float((timeout or c10d().default_pg_timeout).total_seconds())
+
+
+def group_request(arguments: dict[str, Any]) -> tuple[str, list[int]]:
+    """The name and the global ranks that the arguments of GROUP_HELPER ask for."""
+    name = arguments.get("group_name") or c10d()._group_count
+    return str(name), list(arguments.get("global_ranks_in_group", arguments.get("group_ranks", [])))
+
+
+def resolve_group(name_or_group: Any) -> Any:
+    if isinstance(name_or_group, str):
+        return torch()._C._distributed_c10d._resolve_process_group(name_or_group)
+    if isinstance(name_or_group, torch().ScriptObject):
+        return distributed().ProcessGroup.unbox(name_or_group)
+    return name_or_group
+
+
+def functional_operators() -> Iterator[tuple[str, Any]]:
+    """The functional collectives with one native implementation for all devices."""
+    namespace = getattr(torch().ops, FUNCTIONAL)
+    names = ["all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"]
+    names += [name + suffix for name in names for suffix in ("_", "_out", "_coalesced")]
+    names += ["all_reduce_coalesced_", "all_to_all_single", "broadcast", "broadcast_", "wait_tensor"]
+    has_kernel = torch()._C._dispatch_has_kernel_for_dispatch_key
+    for name in [*names, "isend", "irecv", "batch_p2p_ops"]:
+        full = f"{FUNCTIONAL}::{name}"
+        if hasattr(namespace, name) and has_kernel(full, "CompositeExplicitAutograd"):
+            if not has_kernel(full, "CPU") and not has_kernel(full, "CUDA"):
+                yield name, getattr(namespace, name).default
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def call_native(operator: Any, args: Any, kwargs: Any) -> Any:
+    return operator._op_dk(torch()._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+def storage_identity(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_placeholder(tensor: Any) -> bool:
+    """Tracing passes tensors with no data, and nothing is sent."""
+    names = (kind.__name__ for kind in type(tensor).__mro__)
+    return any(name in ("FakeTensor", "FunctionalTensor") for name in names)
+
+
+def hide_from_compiler(dynamo: Any) -> None:
+    rules = getattr(dynamo, "trace_rules", None)
+    (rules if hasattr(rules, "add") else dynamo.skipfiles).add("ddpguard")
+
+
+def compiles_backward() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))
+
+
+def is_in_backward() -> bool:
+    return bool(getattr(torch()._C, "_current_graph_task_id", lambda: -1)() != -1)
+
+
+def after_this_backward(callback: Any) -> None:
+    torch().autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def gradient_version(parameter: Any) -> tuple[int, int] | None:
+    gradient = parameter.grad
+    return None if gradient is None else (id(gradient), gradient._version)
+
+
+def reduced_parameters(ddp: Any) -> list[tuple[str, Any]]:
+    """In the reducer's order."""
+    named = ddp.module.named_parameters()
+    ignored = ddp.parameters_to_ignore
+    return [(name, value) for name, value in named if value.requires_grad and name not in ignored]
+
+
+def ignored_by_ddp(module: Any) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def has_python_comm_hook(ddp: Any) -> bool:
+    if getattr(ddp, "_comm_hooks", None):
+        return True
+    name = ddp._get_ddp_logging_data().get("comm_hook")
+    return bool(name) and not name.startswith("BuiltinCommHookType")
+
+
+def reduction_is_unfinished(reducer: Any) -> bool:
+    """Call it only where a reduction was cut short or has just ended."""
+    try:
+        if hasattr(reducer, "_check_reducer_finalized"):
+            reducer._check_reducer_finalized()
+        else:
+            # It makes the same check first. Past that it acts only once, as the next forward would.
+            getattr(reducer, REBUILD_BUCKETS)()
+    except RuntimeError:
+        return True
+    return False
+
+
+def current_stream(device_index: int) -> int:
+    return int(torch()._C._cuda_getCurrentRawStream(device_index))
+
+
+def is_capturing_graph() -> bool:
+    return bool(torch()._C._cuda_isCurrentStreamCapturing())
+
+
+def cuda_is_spoilt_by_fork() -> bool:
+    return bool(torch().cuda._is_in_bad_fork())
+
+
+def cached_device_count() -> int | None:
+    """Old torch keeps its first answer, whether or not the driver has started."""
+    count = torch().cuda.device_count
+    return int(count()) if hasattr(count, "cache_info") and count.cache_info().currsize else None
+
+
+def default_store() -> Any:
+    return c10d()._get_default_store()

@@ -1,0 +1,144 @@
+"""The guard's one thread in a rank: heartbeat, stacks, queued calls, and findings for callbacks."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import time
+
+from ddpguard._capture import backward, completion, groups, raised, signals, threads
+from ddpguard._capture.guard import guard, safely, warn
+from ddpguard._capture.recorder import Recorder
+from ddpguard._finding import ERROR, Finding
+from ddpguard._record import events, layout
+from ddpguard._record.sidecar import Sidecar
+
+PERIOD = 0.2
+_QUIET_AFTER, _STACKS_EVERY, _SUSPENDED_AFTER = 0.3, 1.0, 2.0
+
+
+class Watcher:
+    def __init__(self, recorder: Recorder) -> None:
+        self.monitor = Sidecar(recorder.attempt)
+        self._recorder, self._writer = recorder, recorder.writer
+        self._events = events.EventReader(recorder.attempt)
+        self._thread = threading.Thread(target=self._run, name=threads.THREAD_NAME, daemon=True)
+        self._stopping = threading.Event()
+        self._beating, self._delivering = threading.RLock(), threading.Lock()
+        self._callbacks: threading.Thread | None = None
+        self._awake_since = self._beat_at = self._moved_at = self._stacks_at = time.monotonic()
+        self._calls = 0
+        self._other_threads = True
+
+    def start(self) -> None:
+        self.monitor.ensure_running()
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+            self._thread.join(2)
+
+    def _run(self) -> None:
+        while guard.on and not self._stopping.wait(PERIOD):
+            safely(self._tick)()
+
+    def _tick(self) -> None:
+        completion.queues.poll()
+        now = time.monotonic()
+        if self._recorder.count != self._calls:
+            self._calls, self._moved_at = self._recorder.count, now
+        is_quiet = now - self._moved_at >= _QUIET_AFTER
+        # A job in full flow needs no proof of a deadlock, so it is spared the look at its threads.
+        self._other_threads = not is_quiet or threads.others_could_call(
+            {this.thread for this in list(backward.running) if this.is_waiting},
+            set(groups.backend_threads),
+        )
+        if is_quiet and (
+            self._stacks_at <= self._moved_at or now - self._stacks_at > _STACKS_EVERY
+        ):
+            self._post_stacks()
+        if guard.status.uncaught is None and not threading.main_thread().is_alive():
+            error = raised.that_ended_the_script()
+            if error is not None:  # other threads keep the process from exiting
+                guard.status.uncaught = raised.describe(error)
+                guard.post_status()
+        self.beat()
+        self.deliver()
+        self.monitor.revive()
+
+    def _post_stacks(self) -> None:
+        stacks = threads.stacks()
+        self._stacks_at = stacks.at
+        if not self._writer.post(layout.STACKS_BOARD, stacks):
+            main_only = dataclasses.replace(stacks, threads=stacks.threads[:1])
+            self._writer.post(layout.STACKS_BOARD, main_only)
+
+    def refresh(self) -> None:
+        """From any thread that is about to ask for a verdict."""
+        self.beat()
+        self.monitor.revive()
+
+    def beat(self) -> None:
+        with self._beating:
+            now = time.monotonic()
+            if now - self._beat_at > _SUSPENDED_AFTER:
+                self._awake_since = now
+            self._beat_at = now
+            pulse = layout.PULSE.pack(
+                now,
+                time.time(),
+                self._awake_since,
+                completion.queues.progress_at,
+                (self._thread.native_id or 0) if signals.can_dump() else 0,
+                self._other_threads,
+                bool(guard.callbacks),
+            )
+            self._recorder.ring[layout.PULSE_AT : layout.PULSE_AT + len(pulse)] = pulse
+
+    def deliver(self, patience: float = 0.0) -> None:
+        """Pass new findings to the callbacks, and wait up to `patience` for those to return."""
+        with self._delivering:
+            news = self._events.new_events()
+            findings = [e.finding for e in news if e.kind == events.FINDING and e.finding]
+            verdicts = [e.finding for e in news if e.kind == events.STOPPING and e.finding]
+            if news:
+                arguments = (self._callbacks, findings, verdicts, self._events.offset)
+                self._callbacks = threading.Thread(
+                    target=self._call_back, args=arguments, name="ddpguard-callbacks", daemon=True
+                )
+                if (findings and guard.callbacks) or (arguments[0] and arguments[0].is_alive()):
+                    self._start_or_run(self._callbacks)
+                else:
+                    self._callbacks.run()
+            callbacks = self._callbacks
+        if patience and callbacks and callbacks.is_alive():
+            if callbacks is not threading.current_thread():
+                callbacks.join(patience)
+
+    @staticmethod
+    def _start_or_run(thread: threading.Thread) -> None:
+        try:
+            thread.start()
+        except RuntimeError:  # the interpreter is shutting down
+            thread.run()
+
+    def _call_back(
+        self,
+        earlier: threading.Thread | None,
+        findings: list[Finding],
+        verdicts: list[Finding],
+        offset: int,
+    ) -> None:
+        if earlier and earlier.is_alive():
+            earlier.join()
+        for finding in findings:
+            for callback in list(guard.callbacks):
+                try:
+                    callback(finding)
+                except BaseException as error:
+                    warn(f"an on_finding callback raised {error!r}")
+        if guard.watcher is self:
+            guard.error = guard.error or next((f for f in findings if f.severity == ERROR), None)
+            guard.verdict = guard.verdict or next(iter(verdicts), None)
+        self._writer.put(layout.DELIVERED_AT, offset)

@@ -1,0 +1,102 @@
+"""Parses the command line."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from typing import Any, NoReturn
+
+from ddpguard import _settings
+from ddpguard._errors import DDPGuardError
+from ddpguard._present.text import plain
+from ddpguard._version import VERSION
+
+USAGE_ERROR = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(USAGE_ERROR, f"{self.prog}: {plain(message)} (see `{self.prog} --help`)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="ddpguard", description="Which rank and line hung or crashed a PyTorch job, and why."
+    )
+    parser.add_argument("--version", action="version", version=f"ddpguard {VERSION}")
+    commands = parser.add_subparsers(dest="action", required=True, metavar="COMMAND")
+
+    run = commands.add_parser(
+        "run",
+        help="run a command under the guard",
+        usage="ddpguard run [options] -- COMMAND...",
+        epilog="Times are written as 90, 90s, 5m or 3h. Each option has a DDPGUARD_* variable.",
+        allow_abbrev=False,
+    )
+    run.add_argument(
+        "--dir", metavar="D", help="the run's folder (default: a new one in ddpguard-runs)"
+    )
+    run.add_argument("--warn-after", metavar="TIME", help="warn of a rank this late (default: 60s)")
+    run.add_argument("--timeout", metavar="TIME", help="stop the job when a rank is this late")
+    run.add_argument(
+        "--strict", action="store_const", const="1", help="make warnings errors, except of lateness"
+    )
+    run.add_argument("--on-error", metavar="stop|report", help="`report` never stops the job")
+    run.add_argument(
+        "--ignore", metavar="CODE", action="append", help="leave out findings with this code"
+    )
+    run.add_argument("--log-format", metavar="text|json", help="`json` prints one event per line")
+    run.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+    report = commands.add_parser("report", help="diagnose a finished or killed run")
+    report.add_argument(
+        "folder", nargs="?", metavar="DIR", help="a run folder (default: the latest run)"
+    )
+    report.add_argument("--json", action="store_true", help="print JSON")
+
+    doctor = commands.add_parser("doctor", help="check this machine before a job")
+    doctor.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ("dir", "warn_after", "timeout", "strict", "on_error", "ignore", "log_format")
+    return {
+        name: _settings.parse(name, value, f"--{name.replace('_', '-')}")
+        for name in names
+        if (value := getattr(arguments, name)) is not None
+    }
+
+
+def _dispatch(arguments: argparse.Namespace) -> int:
+    if arguments.action == "run":
+        from ddpguard._cli import run
+
+        command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+        if not command:
+            raise DDPGuardError(
+                "no command given; try `ddpguard run -- torchrun --nproc_per_node=2 train.py`"
+            )
+        return run.run(command, _flags(arguments))
+    if arguments.action == "doctor":
+        from ddpguard._doctor import main as doctor
+
+        return doctor.main(arguments.json)
+    from ddpguard._cli import report
+
+    return report.main(arguments.folder, arguments.json)
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status = _dispatch(arguments)
+        sys.stdout.flush()
+    except DDPGuardError as error:
+        print(f"ddpguard: {plain(str(error))}", file=sys.stderr)
+        return USAGE_ERROR
+    except BrokenPipeError:  # as in `ddpguard report | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    return status

@@ -1,0 +1,131 @@
+"""`ddpguard run`: starts the command with the guard on its PYTHONPATH, and sees it out."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+from ddpguard import _boot, _settings
+from ddpguard._cli.relay import Relay
+from ddpguard._errors import DDPGuardError
+from ddpguard._monitor import stopping
+from ddpguard._present.log import Log
+from ddpguard._present.text import plain
+from ddpguard._record import codec, folders, processes, supervision
+
+_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+_FORWARDED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2}
+_SENT_BY_TERMINAL = 0x80  # SI_KERNEL: the command is in this process group, so it has it too
+_PR_SET_CHILD_SUBREAPER = 36
+_POLL, _MONITOR_PATIENCE = 0.05, 5.0
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+
+
+def run(command: list[str], flags: dict[str, Any]) -> int:
+    settings = _settings.resolve(flags, os.environ)
+    if shutil.which(command[0]) is None:
+        exists = os.path.exists(command[0])
+        hint = f"; try `python {command[0]}`" if command[0].endswith(".py") else ""
+        problem = "is not an executable command" if exists else "was not found"
+        print(f"ddpguard: {plain(f'{command[0]} {problem}{hint}')}", file=sys.stderr)
+        return _NOT_EXECUTABLE if exists else _NOT_FOUND
+    if settings.disable:
+        os.execvp(command[0], command)
+    log = Log(settings.log_format)
+    for message in _settings.misspelt_variables(os.environ):
+        log.message("note", message)
+    try:
+        inbox = tempfile.NamedTemporaryFile(dir=folders.local_folder("inboxes"))  # noqa: SIM115
+    except OSError as error:
+        log.message("note", f"the guard is off, since it has nowhere to write ({error})")
+        os.execvp(command[0], command)
+    with inbox:
+        root = os.path.abspath(folders.DEFAULT_ROOT)
+        supervisor = supervision.Supervisor(processes.current(), sys.executable, root, inbox.name)
+        values = {**flags, "dir": settings.dir} if settings.dir else flags
+        status = _supervise(command, _environment(supervisor, values), Relay(supervisor, log))
+    return 128 - status if status < 0 else status
+
+
+def _environment(supervisor: supervision.Supervisor, values: dict[str, Any]) -> dict[str, str]:
+    paths = [os.path.dirname(os.path.abspath(_boot.__file__)), os.environ.get("PYTHONPATH", "")]
+    return {
+        **os.environ,
+        **_settings.to_variables(values),
+        supervision.VARIABLE: os.fsdecode(codec.dumps(supervisor)),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+    }
+
+
+def _supervise(command: list[str], environment: dict[str, str], relay: Relay) -> int:
+    # Orphans become this process's children, so that none is overlooked at the end.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    watched = _FORWARDED | {signal.SIGCHLD}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    try:
+        child = subprocess.Popen(
+            command,
+            env=environment,
+            close_fds=False,  # launchers pass sockets down, as Open MPI and SLURM's PMI do
+            preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),
+        )
+    except OSError as error:
+        raise DDPGuardError(f"cannot start {command[0]}: {error.strerror}") from None
+    is_interrupted = False
+    while child.returncode is None:
+        received = signal.sigtimedwait(watched, _POLL)
+        if received is not None and received.si_signo in _FORWARDED:
+            is_ignored = signal.getsignal(received.si_signo) == signal.SIG_IGN  # as under nohup
+            if received.si_signo in _ENDING and not is_ignored:
+                is_interrupted = True
+                relay.mark_interrupted()
+            if received.si_code != _SENT_BY_TERMINAL:
+                os.kill(child.pid, received.si_signo)
+        _reap(child)
+        relay.poll()
+    status: int = child.returncode
+    _see_out(relay, must_end=status != 0 or is_interrupted or relay.has_failed)
+    _reap(child)
+    relay.poll()
+    if status == 0 and relay.has_failed and not relay.recovered:
+        status = 1
+    relay.finish(has_failed=status != 0)
+    return status
+
+
+def _reap(child: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid == 0:
+                return
+            if pid == child.pid:
+                is_killed = os.WIFSIGNALED(status)
+                child.returncode = -os.WTERMSIG(status) if is_killed else os.WEXITSTATUS(status)
+
+
+def _see_out(relay: Relay, must_end: bool) -> None:
+    """A command that ends well may leave a daemon behind on purpose; one that fails does not."""
+    relay.poll()
+    stopping.wait_until(relay.monitors_have_ended, 0.5 if must_end else _MONITOR_PATIENCE)
+    if not must_end:
+        return
+    if not relay.has_failed and not relay.monitors_have_ended():
+        relay.mark_interrupted()  # the launcher is gone, and what follows is this process's doing
+    left = stopping.descendants([processes.current()])
+    stopping.end([process for process in left if not _is_monitor(process.pid)])
+    stopping.wait_until(relay.monitors_have_ended, _MONITOR_PATIENCE)
+    stopping.end(left, grace=0.0)
+
+
+def _is_monitor(pid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return b"ddpguard._monitor" in file.read()
+    return False

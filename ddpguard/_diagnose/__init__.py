@@ -1,0 +1,1 @@
+"""Pure rules from records to findings. No torch, no files, no clock."""

@@ -1,0 +1,165 @@
+"""Finds ranks that wait for one another."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from ddpguard._diagnose import causes, groups, words
+from ddpguard._diagnose.verdict import Verdict, as_warning, error
+from ddpguard._diagnose.waits import Wait, Waits
+from ddpguard._finding import Finding
+from ddpguard._ranks import name_ranks
+from ddpguard._record import view
+from ddpguard._record.view import Rank
+
+STABLE_AFTER = 0.5  # the ranks are not read at one instant, and a call may be about to return
+
+
+def _is_stable(wait: Wait) -> bool:
+    """The heartbeat vouches that the rank's threads and queues were looked at since."""
+    rank = wait.rank
+    began = max(wait.call.at, rank.progress_at if wait.call.state == view.QUEUED else 0.0)
+    latest = max(call.at for call in rank.calls)
+    is_bounded = wait.call.flags & view.BOUNDED
+    return (
+        not is_bounded
+        and rank.heartbeat
+        - max(began, latest if wait.call.state == view.BLOCKED else 0.0, rank.awake_since)
+        >= STABLE_AFTER
+    )
+
+
+def _is_held_back(rank: Rank, its_waits: list[Wait], call: view.Call) -> list[Wait]:
+    """The waits of `rank` that keep it from joining another rank's `call`."""
+    key = call.channel.key
+    queued = [wait for wait in its_waits if wait.call.state == view.QUEUED]
+    made = next(
+        (c for c in rank.calls if c.channel.key == key and c.position == call.position), None
+    )
+    if made is not None:
+        return [wait for wait in queued if wait.call.lane == made.lane]
+    blocked = [wait for wait in its_waits if wait.call.state == view.BLOCKED]
+    if blocked or not call.channel.queued:
+        return blocked
+    # The host may be free, but the call will line up in the lane that it used before.
+    lanes = [c.lane for c in rank.calls if c.channel.key == key] or [
+        c.lane for c in rank.calls if c.channel.queued
+    ]
+    return [wait for wait in queued if lanes and wait.call.lane == lanes[-1]]
+
+
+def _stuck(waits: Waits, trust_threads: bool) -> dict[Wait, list[Wait]]:
+    """The waits that can never end, each with the stuck waits that it depends on.
+
+    It starts from all waits and strikes out those that something outside could end.
+    """
+    candidates = {wait for wait in waits.all if wait.meeting.absent and _is_stable(wait)}
+    meetings = words.grouped(
+        sorted(candidates, key=lambda w: w.rank.rank), lambda wait: wait.meeting
+    )
+    holders: dict[tuple[object, int], list[Wait]] = {}
+    dependants: dict[Wait, list[tuple[object, int]]] = {}
+    missing: dict[object, int] = {}  # absent ranks that are still thought to be stuck
+    for meeting, members in meetings.items():
+        missing[meeting] = 0
+        for number in meeting.absent:
+            rank = waits.job.by_rank[number]
+            held = _is_held_back(rank, waits.by_rank.get(number, []), members[0].call)
+            if held and candidates.issuperset(held) and not (trust_threads and rank.other_threads):
+                holders[meeting, number] = held
+                missing[meeting] += 1
+                for wait in held:
+                    dependants.setdefault(wait, []).append((meeting, number))
+    needed = {m: len(m.absent) if m.any_will_do else 1 for m in meetings}
+    freed = [meeting for meeting in meetings if missing[meeting] < needed[meeting]]
+    while freed:
+        for wait in meetings.pop(freed.pop(), []):
+            for edge in dependants.get(wait, []):
+                if holders.pop(edge, None) is not None:
+                    other = edge[0]
+                    missing[other] -= 1
+                    if missing[other] < needed[other]:
+                        freed.append(other)
+    result = {}
+    for meeting, members in meetings.items():
+        first = next(holders[meeting, n] for n in meeting.absent if (meeting, n) in holders)
+        result.update(dict.fromkeys(members, first))
+    return result
+
+
+def _cycle(stuck: dict[Wait, list[Wait]]) -> list[Wait]:
+    seen: dict[Wait, int] = {}
+    wait = min(stuck, key=lambda wait: wait.rank.rank)
+    while wait not in seen:
+        seen[wait] = len(seen)
+        wait = stuck[wait][0]
+    return list(seen)[seen[wait] :]
+
+
+def verdicts(waits: Waits) -> Iterator[Verdict]:
+    stuck = _stuck(waits, trust_threads=True)
+    if stuck:
+        finding = _explain(stuck)
+        if finding is not None:
+            yield Verdict(finding)
+
+
+def suspicion(waits: Waits) -> Finding | None:
+    """A cycle that another of the script's threads could still break."""
+    stuck = _stuck(waits, trust_threads=False)
+    finding = _explain(stuck) if stuck else None
+    if finding is not None:
+        finding.evidence.append(
+            "another thread runs the script's code and could still break the cycle"
+        )
+        return as_warning(finding).finding
+    return None
+
+
+def _explain(stuck: dict[Wait, list[Wait]]) -> Finding | None:
+    cycle = _cycle(stuck)
+    meetings = {wait.meeting for wait in cycle}
+    involved = [wait for wait in stuck if wait.meeting in meetings]
+    entries = [(wait.rank, wait.call) for wait in cycle]
+    everyone = [(wait.rank, wait.call) for wait in involved]
+    if causes.was_interrupted(everyone):
+        return None
+    cause = causes.hidden_exception(everyone) or causes.unused_parameters(everyone)
+    if cause is not None:
+        return cause
+    sides = sorted(words.grouped(involved, lambda wait: wait.meeting).values(), key=len)
+    has_majority = len(sides) == 2 and len(sides[0]) < len(sides[1])
+    culprits = words.numbers(wait.rank for wait in (sides[0] if has_majority else involved))
+    links = [
+        f"rank {wait.rank.rank} waits in {words.name_of(wait.call)} on "
+        f"{words.group_of(wait.call.channel, wait.rank.identity.world_size)} for rank {after.rank.rank}"
+        for wait, after in zip(cycle, [*cycle[1:], cycle[0]])
+    ]
+    if len(links) > words.MOST_SIDES:
+        links[words.MOST_SIDES :] = [f"and so on, for {len(links)} ranks"]
+    behind = words.numbers(wait.rank for wait in stuck if wait.meeting not in meetings)
+    links.append(
+        f"{name_ranks(behind)} {words.verb(behind, 'waits', 'wait')} behind them" if behind else ""
+    )
+    locations = words.locate_calls(everyone)
+    creating = [wait for wait in involved if wait.call.signature.op == view.NEW_GROUP]
+    if creating:
+        makers = words.numbers(wait.rank for wait in creating)
+        absent = name_ranks(creating[0].meeting.absent)
+        summary = f"{name_ranks(makers)} called `new_group`, and {absent} did not"
+        return error("group-mismatch", summary, culprits, locations, links, groups.FIX)
+    order = [str(wait.rank.rank) for wait in cycle]
+    chain = " -> ".join([*order, order[0]] if len(order) <= 8 else [*order[:6], "...", order[0]])
+    summary = f"{name_ranks(wait.rank.rank for wait in involved)} wait for one another: {chain}"
+    return error("deadlock", summary, culprits, locations, links, _fix(entries))
+
+
+def _fix(entries: list[tuple[Rank, view.Call]]) -> str:
+    is_message = [call.channel.target is not None for _, call in entries]
+    if all(is_message):
+        if len({call.channel.tag for _, call in entries}) > 1:
+            return "use the same tag on both sides, and let one send first while the other receives"
+        return "let one side send first while the other receives, or use batch_isend_irecv"
+    if any(is_message):
+        return "pair every send with a recv before either rank enters the next collective"
+    return "make collectives on overlapping groups in one order on all ranks, and pass the same `group`"

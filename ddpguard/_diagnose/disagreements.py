@@ -1,0 +1,121 @@
+"""Finds the first call on which the members of a group disagree."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Iterator
+
+from ddpguard._diagnose.words import grouped
+from ddpguard._record import view
+from ddpguard._record.view import Call, Job, Rank
+
+
+@dataclass
+class Side:
+    """Ranks that made the same call."""
+
+    entries: list[tuple[Rank, Call]]
+
+    @property
+    def call(self) -> Call:
+        return self.entries[0][1]
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted(rank.rank for rank, _ in self.entries)
+
+
+@dataclass
+class Disagreement:
+    sides: list[Side]  # the smallest first
+
+    @property
+    def entries(self) -> list[tuple[Rank, Call]]:
+        return [entry for side in self.sides for entry in side.entries]
+
+
+def _sound_calls(rank: Rank, count_intent: bool) -> Iterator[Call]:
+    """What a rank does once a call has failed is an effect of that failure."""
+    handling = rank.status.handling
+    for call in rank.calls:
+        if call.flags & view.HANDLING and handling is not None and handling.from_backend:
+            return
+        yield call
+        if call.state == view.FAILED:
+            return
+    if count_intent and rank.backward is not None:
+        yield rank.backward
+
+
+def _by_position(job: Job) -> dict[tuple[str, int], list[tuple[Rank, Call]]]:
+    # On gloo a mismatch can abort a process before the ranks in backward have got to their wait.
+    aborted = any(rank.death and rank.death.signal == "SIGABRT" for rank in job.ranks)
+    table: dict[tuple[str, int], list[tuple[Rank, Call]]] = {}
+    for rank in job.by_rank.values():
+        for call in _sound_calls(rank, aborted):
+            table.setdefault((call.channel.key, call.position), []).append((rank, call))
+    return table
+
+
+def _message_conflict(job: Job, entries: list[tuple[Rank, Call]]) -> bool:
+    calls = {call.signature.op: (rank, call) for rank, call in entries}
+    if len(calls) != 2:
+        return False
+    (receiver, recv), (_, send) = calls["recv"], calls["send"]
+    if any("|None>" in key for key in receiver.positions):  # positions no longer pair them
+        return False
+    sent, room = send.signature.elements or 0, recv.signature.elements or 0
+    if sent and room and send.signature.dtype != recv.signature.dtype:
+        return True
+    return sent != room if recv.channel.backend == "nccl" else sent > room
+
+
+def _sides(entries: list[tuple[Rank, Call]]) -> list[Side]:
+    intents = [entry for entry in entries if entry[1].index == 0]
+    calls = [entry for entry in entries if entry[1].index]
+    if len({call.digest for _, call in calls}) > 1:
+        return []  # they parted earlier
+    sides = [Side(alike) for alike in grouped(calls, lambda e: e[1].signature.contract).values()]
+    if intents and not any(
+        call.flags & view.IN_BACKWARD and call.signature.op != view.DDP_GRADIENTS
+        for _, call in calls
+    ):
+        gradients = [side for side in sides if side.call.signature.op == view.DDP_GRADIENTS]
+        if gradients:
+            gradients[0].entries += intents
+        else:
+            sides.append(Side(intents))
+    return sorted(sides, key=lambda side: (len(side.entries), side.ranks))
+
+
+def find(job: Job) -> list[Disagreement]:
+    """At most one for each channel, the earliest first."""
+    found: dict[str, Disagreement] = {}
+    for (key, _), entries in _by_position(job).items():
+        first = entries[0][1]
+        if len(entries) < 2 or job.is_opaque(first.channel):
+            continue
+        if first.channel.target is not None:
+            conflict = _message_conflict(job, entries)
+            sides = [Side([entry]) for entry in entries] if conflict else []
+        elif all(call.signature == first.signature for _, call in entries):
+            continue
+        else:
+            sides = _sides(entries)
+        if len(sides) > 1 and (
+            key not in found or first.position < found[key].sides[0].call.position
+        ):
+            found[key] = Disagreement(sides)
+    # By each rank's own order of calls, since the clocks of two hosts cannot be compared.
+    return sorted(found.values(), key=lambda d: min(call.index or 1 << 62 for _, call in d.entries))
+
+
+def out_of_step(job: Job) -> dict[str, list[tuple[Rank, Call]]]:
+    """Channels whose members differ on some earlier call, seen or not."""
+    return {
+        key: entries
+        for (key, _), entries in _by_position(job).items()
+        if entries[0][1].channel.target is None
+        and len({call.digest for _, call in entries if call.index}) > 1
+        and not job.is_opaque(entries[0][1].channel)
+    }

@@ -1,0 +1,103 @@
+"""Sorts the ways in which ranks end into causes and effects."""
+
+from __future__ import annotations
+
+import re
+
+from ddpguard._record import facts, view
+from ddpguard._record.facts import Raised
+from ddpguard._record.view import Job, Rank
+
+STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_EXIT_HANDLERS_TAKE = 3.0
+_TOGETHER = 0.5
+# Futures and C++ code report a lost peer outside any call that the guard sees.
+_LOST_PEER = re.compile(
+    r"gloo/transport|NCCL (error|communicator)|TCPStore|Connection (closed|reset) by peer"
+)
+
+
+def is_effect(raised: Raised) -> bool:
+    is_torchs = raised.kind == "RuntimeError" or raised.kind.startswith("Dist")
+    return raised.from_backend or (is_torchs and bool(_LOST_PEER.search(raised.message)))
+
+
+def fatal_exception(rank: Rank) -> Raised | None:
+    """The exception that ends the process, also where the script turned it into an exit status."""
+    status = rank.status
+    if status.uncaught is not None:
+        return status.uncaught
+    return status.exit.handling if status.exit and status.exit.status else None
+
+
+def exit_status(rank: Rank) -> int | None:
+    if rank.death is not None and rank.death.status is not None:
+        return rank.death.status
+    return rank.status.exit.status if rank.status.exit else None
+
+
+def has_failed(rank: Rank) -> bool:
+    return bool(fatal_exception(rank) or exit_status(rank) or was_killed(rank))
+
+
+def was_killed(rank: Rank) -> bool:
+    death = rank.death
+    if death is None or rank.status.phase == facts.CLOSED:
+        return False
+    return bool(death.signal) or (
+        rank.status.exit is None and death.status is None and not rank.status.uncaught
+    )
+
+
+def signal_of(rank: Rank) -> str:
+    if rank.death is None:
+        return ""
+    is_unknown = not rank.death.signal and was_killed(rank)
+    return "SIGTERM" if is_unknown and rank.terminated_at is not None else rank.death.signal
+
+
+def died_at(rank: Rank) -> float:
+    assert rank.death is not None
+    is_terminated = signal_of(rank) == "SIGTERM" and rank.terminated_at is not None
+    return (rank.terminated_at or 0.0) if is_terminated else rank.death.at
+
+
+def was_in_a_call(rank: Rank) -> bool:
+    unfinished = (view.BLOCKED, view.QUEUED, view.FAILED)
+    return rank.backward is not None or any(call.state in unfinished for call in rank.calls)
+
+
+def has_left(rank: Rank) -> bool:
+    """It will make no further call in this attempt."""
+    status = rank.status
+    if rank.process == view.GONE or status.leaving or status.phase == facts.CLOSED:
+        return True
+    if status.uncaught is not None and not rank.other_threads:
+        return True
+    return status.exit is not None and rank.since(status.exit.at) >= _EXIT_HANDLERS_TAKE
+
+
+def is_interrupted(job: Job) -> bool:
+    """The user or a scheduler is ending the job, so no rank is to blame for how it ends."""
+    if job.interrupted:
+        return True
+    for rank in job.by_rank.values():
+        raised = fatal_exception(rank)
+        ending = rank.status.exit or rank.status.leaving
+        if raised and raised.kind == "KeyboardInterrupt":
+            return True
+        if ending and ending.handling and ending.handling.kind == "KeyboardInterrupt":
+            return True
+    return False
+
+
+def were_killed_together(job: Job) -> bool:
+    ranks = list(job.by_rank.values())
+    from_outside = (*STOP_SIGNALS, "SIGKILL", "")
+    if not all(was_killed(rank) and signal_of(rank) in from_outside for rank in ranks):
+        return False
+    if any(rank.death and rank.death.out_of_memory for rank in ranks):
+        return False
+    signals = {signal_of(rank) for rank in ranks}
+    moments = [died_at(rank) for rank in ranks]
+    return len(ranks) > 1 and len(signals) == 1 and max(moments) - min(moments) <= _TOGETHER

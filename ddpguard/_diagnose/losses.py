@@ -1,0 +1,249 @@
+"""A rank raised or died."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterator
+
+from ddpguard._diagnose import causes, device_table, endings, words
+from ddpguard._diagnose.verdict import Verdict, as_warning, error
+from ddpguard._diagnose.waits import Wait, Waits, partners
+from ddpguard._finding import Finding, Location
+from ddpguard._ranks import name_ranks
+from ddpguard._record import facts, view
+from ddpguard._record.facts import Raised
+from ddpguard._record.view import Job, Rank
+
+_OTHERS_MAY_RAISE_TOO, _OTHERS_MAY_DIE_TOO, _LINGERING = 0.5, 0.2, 3.0
+_WORKER_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n +(.*)')
+_CRASH_FIX = "native code crashed under this line; check that extensions are built for this torch"
+_SIGNAL_FIXES = {
+    "SIGKILL": "look for the out-of-memory killer (`dmesg`) or a scheduler's limit; if it is "
+    "memory, use fewer DataLoader workers or a smaller cache",
+    "SIGBUS": "a mapped file could not be read or written; check the room in /dev/shm and on disk",
+    "SIGABRT": "native code aborted the process; its message is in the job's output above",
+    "SIGSEGV": _CRASH_FIX,
+    "SIGILL": _CRASH_FIX,
+    "SIGFPE": _CRASH_FIX,
+}
+
+
+def primary(waits: Waits) -> Iterator[Verdict]:
+    """Ends that no other rank can have caused."""
+    job = waits.job
+    ranks = list(job.by_rank.values())
+    raisers = [(r, e) for r in ranks if (e := _exception(r, waits)) and not endings.is_effect(e)]
+    dead = [rank for rank in ranks if _died_by_itself(rank)]
+    first_raise = min((raised.at for _, raised in raisers), default=float("inf"))
+    first_death = min(map(endings.died_at, dead), default=float("inf"))
+    if raisers and first_raise <= first_death:
+        culprits = [rank for rank, _ in raisers]
+        others = [r for r in ranks if r.process != view.GONE and not endings.fatal_exception(r)]
+        is_settled = all(rank.rank in waits.by_rank for rank in others)
+        age = max(_age(job, raised.at) for _, raised in raisers)
+        ripe = job.over or is_settled or age >= _OTHERS_MAY_RAISE_TOO
+        yield Verdict(raised_finding(waits, raisers), ripe, must_stop(waits, culprits))
+    elif dead and not endings.were_killed_together(job):
+        first = min(dead, key=endings.died_at)
+        alike = [r for r in dead if endings.signal_of(r) == endings.signal_of(first)]
+        alike = [rank for rank in alike if endings.died_at(rank) - first_death < 0.05]
+        finding = died_finding(waits, alike)
+        rest = [rank for rank in ranks if rank not in alike]
+        is_tidying = endings.signal_of(first) in ("SIGKILL", "") and not _out_of_memory(first)
+        if is_tidying and rest and all(r.status.exit and not endings.has_failed(r) for r in rest):
+            yield as_warning(finding)  # the script's launcher may end ranks that it no longer needs
+        else:
+            ripe = job.over or _age(job, first_death) >= _OTHERS_MAY_DIE_TOO
+            yield Verdict(finding, ripe, must_stop(waits, alike))
+
+
+def leftover(waits: Waits) -> Iterator[Verdict]:
+    """What looks like an effect is the best account there is, once no cause has shown up."""
+    job = waits.job
+    ranks = list(job.by_rank.values())
+    dead = [rank for rank in ranks if endings.was_killed(rank)]
+    aborted = [rank for rank in dead if endings.signal_of(rank) == "SIGABRT"]
+    signalled = [rank for rank in dead if endings.signal_of(rank) in endings.STOP_SIGNALS]
+    raisers = [(r, e) for r in ranks if (e := endings.fatal_exception(r))]
+    first_raise = min((raised.at for _, raised in raisers), default=float("inf"))
+    for suspects in (aborted, signalled):
+        first = min(map(endings.died_at, suspects), default=float("inf"))
+        early = [rank for rank in suspects if endings.died_at(rank) - first < 0.05]
+        if not early or first > first_raise + 0.1:
+            continue
+        is_singled_out = 2 * len(early) <= len(ranks) and bool(_hurt(waits, early, spared=True))
+        if suspects is aborted or is_singled_out:
+            ripe = job.over or _age(job, first) >= 1.0
+            yield Verdict(died_finding(waits, early), ripe, must_stop(waits, early))
+            return
+    told_to_stop = [endings.died_at(rank) for rank in signalled]
+    told_to_stop += [r.status.exit.at for r in ranks if r.status.exit and r.status.exit.on_signal]
+    if raisers and not any(moment <= first_raise + 0.1 for moment in told_to_stop):
+        finding = raised_finding(waits, raisers)
+        finding.confidence = "likely"
+        finding.evidence.append(
+            "this is often the effect of a fault elsewhere, but no record shows one"
+        )
+        finding.fix = "look at the ranks and hosts that this one was talking to, and at the network"
+        ripe = job.over or _age(job, first_raise) >= 1.0
+        yield Verdict(finding, ripe, must_stop(waits, [rank for rank, _ in raisers]))
+
+
+def _exception(rank: Rank, waits: Waits) -> Raised | None:
+    """A script may also catch it, tidy up and leave in good order, and so abandon the others."""
+    fatal = endings.fatal_exception(rank)
+    ending = rank.status.leaving or rank.status.exit
+    if fatal or ending is None or ending.handling is None or ending.handling.kind == "SystemExit":
+        return fatal
+    is_missed = any(rank.rank in wait.meeting.absent for wait in [*waits.all, *waits.failed])
+    return ending.handling if is_missed and endings.has_left(rank) else None
+
+
+def _age(job: Job, moment: float) -> float:
+    return max(rank.now for rank in job.ranks) - moment
+
+
+def _out_of_memory(rank: Rank) -> str:
+    return rank.death.out_of_memory if rank.death else ""
+
+
+def _died_by_itself(rank: Rank) -> bool:
+    signal = endings.signal_of(rank)
+    if not endings.was_killed(rank) or signal in endings.STOP_SIGNALS or rank.status.uncaught:
+        return False
+    if signal == "SIGABRT":  # gloo and NCCL's watchdog abort the rank that waits
+        return not endings.was_in_a_call(rank)
+    return signal not in ("SIGKILL", "") or rank.terminated_at is None
+
+
+def _hurt(waits: Waits, lost: list[Rank], spared: bool = False) -> list[Wait]:
+    """The calls of other ranks that need the lost ones."""
+    numbers = set(words.numbers(lost))
+    needs: dict[str, bool] = {}
+    hurt = []
+    for wait in [*waits.failed, *waits.all]:
+        key = wait.call.channel.key
+        if key not in needs:
+            needs[key] = not numbers.isdisjoint(partners(wait))
+        is_live = wait.call.state == view.FAILED or wait.rank.process != view.GONE
+        if needs[key] and wait.rank.rank not in numbers and (is_live or not spared):
+            hurt.append(wait)
+    return hurt
+
+
+def must_stop(waits: Waits, lost: list[Rank]) -> bool:
+    """Ranks whose calls fail end by themselves, or recover; ranks that wait do neither."""
+    job = waits.job
+    live = [rank for rank in job.by_rank.values() if rank.process != view.GONE]
+    if any(
+        wait.call.state != view.FAILED and wait.seconds >= 0.3 for wait in _hurt(waits, lost, True)
+    ):
+        return True
+    for rank in live:
+        status = rank.status
+        if (
+            status.phase == facts.SETUP
+            and rank not in lost
+            and not set(job.starting) & set(words.numbers(lost))
+        ):
+            if (
+                status.rendezvous
+                and not status.rendezvous.failure
+                and rank.since(status.rendezvous.at) >= 1
+            ):
+                return True
+        if status.uncaught and status.exit is None and rank.since(status.uncaught.at) >= _LINGERING:
+            return True
+        if sum(call.state == view.FAILED for call in rank.calls) >= 5:  # it retries in vain
+            return True
+    return False
+
+
+def _effects(waits: Waits, lost: list[Rank]) -> tuple[list[Location], str]:
+    hurt = _hurt(waits, lost)
+    ranks = words.numbers(wait.rank for wait in hurt)
+    note = f"{name_ranks(ranks)} only waited for it; connection errors there are effects"
+    return words.locate_calls((wait.rank, wait.call) for wait in hurt), note if hurt else ""
+
+
+def _last_step(rank: Rank) -> str:
+    if rank.status.phase == facts.STARTING:
+        return "it happened before init_process_group"
+    return f"it happened after step {rank.step} had begun" if rank.step else ""
+
+
+def _in_worker(rank: Rank, raised: Raised) -> list[Location]:
+    """A DataLoader passes on a worker's traceback as text."""
+    frames = _WORKER_FRAME.findall(raised.message) if raised.message.startswith("Caught ") else []
+    own = [frame for frame in frames if "-packages/" not in frame[0]][-1:]
+    return [
+        Location([rank.rank], file, int(line), text, "in a DataLoader worker")
+        for file, line, text in own
+    ]
+
+
+def raised_finding(waits: Waits, raisers: list[tuple[Rank, Raised]]) -> Finding:
+    raisers = sorted(raisers, key=lambda entry: entry[1].at)
+    rank, raised = raisers[0]
+    alike = [
+        r
+        for r, e in raisers
+        if (e.kind, words.line_key(e.site)) == (raised.kind, words.line_key(raised.site))
+    ]
+    if rank.status.unused is not None and rank.status.unused.refused:
+        waiters = [(wait.rank, wait.call) for wait in _hurt(waits, alike)]
+        return causes.unused_finding(alike, waiters)
+    rest = [(r, e) for r, e in raisers if r not in alike][:3]
+    evidence = [
+        f"rank {r.rank} raised {words.exception(e)} at {words.place(e.site)}" for r, e in rest
+    ]
+    fix = "fix this exception; the other ranks cannot go on without this one"
+    if "out of memory" in raised.message and "CUDA" in raised.message:
+        evidence += device_table.memory(waits.job, rank)
+        fix = "lower the batch size or the sequence length, or free the GPU of other processes"
+    elif "shared memory" in raised.message or "Bus error" in raised.message:
+        fix = "give /dev/shm more room (docker: --shm-size), or use fewer DataLoader workers"
+    locations, note = _effects(waits, alike)
+    return error(
+        "rank-raised",
+        f"{name_ranks(words.numbers(alike))} raised {words.exception(raised)}",
+        words.numbers(alike),
+        _in_worker(rank, raised)
+        + words.locate(words.numbers(alike), raised.site, raised.kind)
+        + locations,
+        [*evidence, _last_step(rank), note],
+        fix,
+    )
+
+
+def last_seen(rank: Rank) -> tuple[facts.Site | None, str]:
+    if rank.death is not None and rank.death.site is not None:
+        return rank.death.site, "died here"
+    call = rank.calls[-1] if rank.calls else None
+    if rank.stacks.threads and (call is None or rank.stacks.at > call.at):
+        return rank.stacks.threads[0].site, "last seen here"
+    if call is not None:
+        return call.site, f"last call: {words.doing(call)}"
+    return rank.status.rendezvous.site if rank.status.rendezvous else None, "last seen here"
+
+
+def died_finding(waits: Waits, dead: list[Rank]) -> Finding:
+    rank, numbers = dead[0], words.numbers(dead)
+    signal, counter = endings.signal_of(rank), _out_of_memory(rank)
+    fix = _SIGNAL_FIXES.get(signal or "SIGKILL", "find out who sent this signal to this rank alone")
+    how = f"{words.verb(dead, 'was', 'were')} killed by {signal}"
+    if counter:
+        how = f"{words.verb(dead, 'was', 'were')} killed by the out-of-memory killer (SIGKILL)"
+        fix = "ask for more memory, or use less: fewer DataLoader workers, a smaller cache"
+    elif not signal:
+        how = "vanished without a trace, most likely by SIGKILL"
+    locations, note = _effects(waits, dead)
+    when = "the script itself had finished" if rank.status.exit else _last_step(rank)
+    return error(
+        "rank-died",
+        f"{name_ranks(numbers)} {how}",
+        numbers,
+        words.locate_all((r.rank, *last_seen(r)) for r in dead) + locations,
+        [counter and f"{counter} rose at that moment", when, note],
+        fix,
+    )

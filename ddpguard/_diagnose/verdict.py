@@ -1,0 +1,50 @@
+"""A finding, with what the monitor needs to know to act on it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Iterable, Sequence
+
+from ddpguard._finding import ERROR, LIKELY, PROVEN, WARNING, Finding, Location, Stack
+
+PATIENCE = 1.0  # how long a disagreement waits for the ranks that have not taken a side
+
+
+@dataclass
+class Verdict:
+    finding: Finding
+    ripe: bool = True  # False: the next moment may bring more evidence
+    stops: bool = True  # of an error: the job will not end by itself
+    passing: bool = False  # of a warning: the job may recover from it
+
+    @property
+    def is_error(self) -> bool:
+        return self.finding.severity == ERROR
+
+
+def error(
+    code: str,
+    summary: str,
+    culprits: Iterable[int],
+    locations: Sequence[Location],
+    evidence: Iterable[str],
+    fix: str,
+    stacks: Sequence[Stack] = (),
+    proven: bool = True,
+) -> Finding:
+    return Finding(
+        code,
+        ERROR,
+        PROVEN if proven else LIKELY,
+        summary,
+        sorted(set(culprits)),
+        list(locations),
+        [line for line in evidence if line],
+        fix,
+        list(stacks),
+    )
+
+
+def as_warning(finding: Finding, passing: bool = False) -> Verdict:
+    finding.severity, finding.confidence = WARNING, LIKELY
+    return Verdict(finding, passing=passing)

@@ -1,0 +1,1 @@
+"""`ddpguard doctor`: checks a machine before a job."""

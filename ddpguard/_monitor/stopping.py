@@ -1,0 +1,41 @@
+"""Ends processes, each named by pid and start time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from typing import Callable, Iterable
+
+from ddpguard._record import processes
+from ddpguard._record.facts import Process
+
+GRACE = 3.0
+
+
+def descendants(ancestors: Iterable[Process]) -> list[Process]:
+    import psutil
+
+    found = []
+    for ancestor in filter(processes.is_alive, ancestors):
+        with contextlib.suppress(psutil.Error):
+            children = psutil.Process(ancestor.pid).children(recursive=True)
+            found += [processes.identify(child.pid) for child in children]
+    return [process for process in found if process is not None and process.pid != os.getpid()]
+
+
+def wait_until(condition: Callable[[], bool], patience: float) -> None:
+    deadline = time.monotonic() + patience
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def end(targets: list[Process], grace: float = GRACE) -> None:
+    """SIGTERM, so that handlers can run; then SIGKILL, since a blocked rank never runs them."""
+    for process in targets:
+        processes.send(process, signal.SIGTERM)
+        processes.send(process, signal.SIGCONT)
+    wait_until(lambda: not any(map(processes.is_alive, targets)), grace)
+    for process in targets:
+        processes.send(process, signal.SIGKILL)

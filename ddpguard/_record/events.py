@@ -1,0 +1,64 @@
+"""The events file of an attempt: what the monitor saw and decided, in order."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import dataclass
+from typing import Optional
+
+from ddpguard._finding import Finding
+from ddpguard._record import codec
+from ddpguard._record.writer import create_private
+
+FILE = "events.jsonl"
+
+FINDING = "finding"
+RECOVERED = "recovered"
+STOPPING = "stopping"
+INTERRUPTED = "interrupted"  # the user or a scheduler signalled the job
+ENDED = "ended"  # a rank's process is gone
+NOTE = "note"
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: str
+    message: str = ""
+    finding: Optional[Finding] = None
+    pid: int = 0
+    at: float = 0.0
+    wait_status: Optional[int] = None
+    out_of_memory: str = ""
+
+
+def append(attempt: str, event: Event) -> None:
+    file = create_private(os.path.join(attempt, FILE))
+    try:
+        os.write(file, codec.dumps(event) + b"\n")
+    finally:
+        os.close(file)
+
+
+class EventReader:
+    def __init__(self, attempt: str) -> None:
+        self._path = os.path.join(attempt, FILE)
+        self.offset = 0
+
+    def new_events(self) -> list[Event]:
+        """The whole, well-formed lines added since the last call."""
+        try:
+            if os.stat(self._path).st_size <= self.offset:
+                return []
+            with open(self._path, "rb") as file:
+                file.seek(self.offset)
+                data = file.read()
+        except OSError:
+            return []
+        data = data[: data.rfind(b"\n") + 1]
+        self.offset += len(data)
+        events = []
+        for line in data.splitlines():
+            with contextlib.suppress(ValueError):
+                events.append(codec.loads(Event, line))
+        return events

@@ -1,0 +1,147 @@
+"""Run folders and the attempts in them.
+
+An attempt is one life of the default process group on one host. An elastic restart, or a second
+`init_process_group`, starts another.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import stat
+import tempfile
+import time
+from dataclasses import dataclass
+from typing import Optional
+
+from ddpguard._errors import RunFolderError
+from ddpguard._record import codec, layout
+from ddpguard._record.facts import Process
+from ddpguard._record.writer import create_private
+
+DEFAULT_ROOT = "ddpguard-runs"
+_ATTEMPT_FILE = "attempt.json"
+_ATTEMPT_NAME = re.compile(r"attempt-(\d+)")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    format: int
+    run: str  # tells the runs apart when a folder is used again
+    host: str = ""
+    started: float = 0.0  # wall clock
+    supervisor: Optional[Process] = None  # the `ddpguard run` that prints its events
+    folder: str = ""  # where the job was started
+
+
+def local_folder(*parts: str) -> str:
+    """A folder on this host that only this user can enter."""
+    # Not TMPDIR: launchers may give each task its own, or one on a shared file system.
+    base = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    root = os.path.join(base, f"ddpguard-{os.getuid()}")
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(root, 0o700)
+    status = os.lstat(root)
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
+        raise OSError(f"{root} is not a folder of this user's")
+    path = os.path.join(root, *parts)
+    os.makedirs(path, 0o700, exist_ok=True)
+    return path
+
+
+def new_run_folder(root: str) -> str:
+    os.makedirs(root, exist_ok=True)
+    with contextlib.suppress(FileExistsError), open(os.path.join(root, ".gitignore"), "x") as file:
+        file.write("*\n")
+    stamp = os.path.join(root, time.strftime("%Y-%m-%dT%H-%M-%S"))
+    for number in itertools.count(1):
+        path = stamp if number == 1 else f"{stamp}.{number}"
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+            break
+    return path
+
+
+def new_attempt(run_folder: str, attempt: Attempt) -> str:
+    os.makedirs(run_folder, exist_ok=True)
+    for number in itertools.count(max(_numbered_attempts(run_folder), default=0) + 1):
+        path = os.path.join(run_folder, f"attempt-{number}")
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+            break
+    with open(create_private(os.path.join(path, _ATTEMPT_FILE)), "wb") as file:
+        file.write(codec.dumps(attempt))
+    return path
+
+
+def _numbered_attempts(run_folder: str) -> dict[int, str]:
+    matches = map(_ATTEMPT_NAME.fullmatch, os.listdir(run_folder))
+    return {int(match[1]): os.path.join(run_folder, match[0]) for match in matches if match}
+
+
+def read_attempt(path: str) -> Attempt | None:
+    """None if its description is damaged; its records may still be whole."""
+    try:
+        with open(os.path.join(path, _ATTEMPT_FILE), "rb") as file:
+            attempt = codec.loads(Attempt, file.read(1 << 16))
+    except (OSError, ValueError):
+        return None
+    if attempt.format > layout.FORMAT:
+        raise RunFolderError(f"{path} has format {attempt.format}; upgrade ddpguard to read it")
+    return attempt
+
+
+def attempts_of_latest_run(run_folder: str) -> list[str]:
+    """Oldest first. Hosts that share a folder each contribute their own latest run."""
+    try:
+        paths = [path for _, path in sorted(_numbered_attempts(run_folder).items())]
+    except OSError as error:
+        raise RunFolderError(f"cannot read {run_folder}: {error.strerror}") from None
+    if not paths:
+        raise RunFolderError(f"{run_folder} is not a ddpguard run folder: it holds no attempt")
+    attempts = {path: read_attempt(path) for path in paths}
+    newest = attempts[paths[-1]]
+    if newest is None:
+        return paths[-1:]
+    runs = {attempt.host: attempt.run for attempt in attempts.values() if attempt}
+    begun = min(a.started for a in attempts.values() if a and a.run == newest.run)
+    return [
+        path
+        for path, attempt in attempts.items()
+        if attempt
+        and attempt.run == runs[attempt.host]
+        and (attempt.run == newest.run or _last_written(path) >= begun)
+    ]
+
+
+def _last_written(folder: str) -> float:
+    with contextlib.suppress(OSError, ValueError), os.scandir(folder) as entries:
+        return max(entry.stat().st_mtime for entry in entries)
+    return 0.0
+
+
+def find_run(path: str | None) -> str:
+    """The run folder that `path` means: itself, an attempt's parent, or the latest run in it."""
+    folder = os.path.normpath(path or DEFAULT_ROOT)
+    if not os.path.isdir(folder):
+        if path is None:
+            raise RunFolderError(f"there is no {DEFAULT_ROOT} folder here; name a run folder")
+        problem = "is not a folder" if os.path.exists(folder) else "does not exist"
+        raise RunFolderError(f"{path} {problem}")
+    if os.path.exists(os.path.join(folder, _ATTEMPT_FILE)):
+        return os.path.dirname(os.path.abspath(folder))
+    with contextlib.suppress(OSError):
+        if not _numbered_attempts(folder):
+            runs = [os.path.join(folder, name) for name in os.listdir(folder)]
+            return max(filter(_started, runs), key=_started, default=folder)
+    return folder
+
+
+def _started(run_folder: str) -> float:
+    with contextlib.suppress(OSError, ValueError, RunFolderError):
+        path = max(_numbered_attempts(run_folder).items())[1]
+        attempt = read_attempt(path)
+        return attempt.started if attempt else os.stat(path).st_mtime
+    return 0.0

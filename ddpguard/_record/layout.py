@@ -1,0 +1,47 @@
+"""The bytes of a rank's ring file. docs/architecture.md describes the whole run folder."""
+
+import struct
+
+FORMAT = 1
+MAGIC = b"ddpguard"
+
+RING_SUFFIX, NOTES_SUFFIX = ".ring", ".notes"
+CRASH_SUFFIX, TERM_SUFFIX, DUMP_SUFFIX = ".crash", ".term", ".dump"
+
+PREAMBLE = struct.Struct("<8sI")
+U64 = struct.Struct("<Q")
+
+COUNT_AT = 16  # calls written so far
+STEP_AT = 24
+CHECK_WANTED_AT = 32  # the rank raises it to ask for a verdict now...
+CHECK_DONE_AT = 40  # ...and the monitor copies it here when it has given one
+DELIVERED_AT = 48  # bytes of the events file that the rank has acted on
+BACKWARD_AT = 56
+BACKWARD = struct.Struct("<II")  # channel and site of a running DDP backward pass, or zeros
+PULSE_AT = 64
+# heartbeat, wall clock, awake since, last completion, watcher's thread id, other threads, callbacks
+PULSE = struct.Struct("<ddddI??")
+HEADER_SIZE = 128
+
+# A board holds the latest version of one record. Writes alternate between two copies, so one is
+# whole even if the writer is killed.
+BOARD_HEAD = struct.Struct("<QII")  # version, length, CRC-32
+STATUS_BOARD = (HEADER_SIZE, 96 * 1024)  # offset, and the size of each copy
+STACKS_BOARD = (STATUS_BOARD[0] + 2 * STATUS_BOARD[1], 32 * 1024)
+SECTIONS_BOARD = (STACKS_BOARD[0] + 2 * STACKS_BOARD[1], 4 * 1024)
+
+MOST_CHANNELS = 8192
+POSITION = struct.Struct("<QQ")  # for each channel id: calls made, and the latest one's index
+POSITIONS_AT = SECTIONS_BOARD[0] + 2 * SECTIONS_BOARD[1]
+
+SLOTS = 8192
+STATES_AT = POSITIONS_AT + MOST_CHANNELS * POSITION.size  # a byte for each slot
+CALLS_AT = STATES_AT + SLOTS
+SIGNATURE_SIZE = 95
+WAIT = struct.Struct("<dQQ")  # the start of a call: time, awaited after, lane
+# ...index, channel, site, position, digest, step, epoch, flags, signature as JSON
+CALL = struct.Struct(f"{WAIT.format}QIIQQqiB{SIGNATURE_SIZE}s")
+FLAGS_OFFSET = CALL.size - SIGNATURE_SIZE - 1
+
+RING_SIZE = CALLS_AT + SLOTS * CALL.size
+MOST_NOTE_BYTES = 2 * 1024 * 1024

@@ -1,0 +1,58 @@
+"""Stacks of processes that keep no record: DataLoader workers, and ranks before set-up."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from dataclasses import dataclass
+from typing import Iterator, Optional
+
+from ddpguard._record import codec, folders, layout, processes
+from ddpguard._record.facts import Process, Site
+from ddpguard._record.writer import create_private
+
+PERIOD = 0.5
+_SUFFIX = ".probe"
+
+
+@dataclass(frozen=True)
+class Probe:
+    process: Process
+    name: str
+    parent: Optional[Process] = None  # the rank that a worker serves
+    rank: Optional[int] = None  # the rank that a starting process was launched as...
+    port: str = ""  # ...and its MASTER_PORT
+    thread: int = 0
+    at: float = 0.0
+    site: Site = Site()  # noqa: RUF009 - it is immutable
+
+
+def stem(process: Process) -> str:
+    return os.path.join(folders.local_folder("probes"), f"{process.pid}-{process.started}")
+
+
+def publish(probe_stem: str, probe: Probe) -> None:
+    with open(create_private(probe_stem + ".new", os.O_WRONLY | os.O_TRUNC), "wb") as file:
+        file.write(codec.dumps(probe))
+    os.replace(probe_stem + ".new", probe_stem + _SUFFIX)
+
+
+def withdraw(probe_stem: str) -> None:
+    for suffix in (_SUFFIX, layout.DUMP_SUFFIX, ".new"):
+        with contextlib.suppress(OSError):
+            os.unlink(probe_stem + suffix)
+
+
+def living() -> Iterator[Probe]:
+    """Also clears away what killed processes left."""
+    folder = folders.local_folder("probes")
+    for name in os.listdir(folder):
+        with contextlib.suppress(OSError, ValueError):
+            base, suffix = os.path.splitext(name)
+            pid, started = map(int, base.split("-"))
+            if not processes.is_alive(Process(pid, started)):
+                withdraw(os.path.join(folder, base))
+            elif suffix == _SUFFIX:
+                with open(os.path.join(folder, name), "rb") as file:
+                    probe = codec.loads(Probe, file.read())
+                yield probe

@@ -1,0 +1,256 @@
+"""Reads a rank's record, while the rank runs or afterwards."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import re
+import zlib
+from typing import Any, NamedTuple, TypeVar
+
+from ddpguard._errors import RunFolderError
+from ddpguard._record import codec, facts, layout, traces, view
+
+T = TypeVar("T")
+
+RECENT_CALLS = 24
+_UNFINISHED = re.compile(b"[%b]" % re.escape(bytes([view.BLOCKED, view.QUEUED, view.FAILED])))
+_MOST_UNFINISHED_CALLS = 1024
+
+
+class Pulse(NamedTuple):
+    heartbeat: float
+    wall_clock: float
+    awake_since: float
+    progress_at: float
+    watcher_thread: int
+    other_threads: bool
+    has_callbacks: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def _decode_signature(text: bytes) -> view.Signature:
+    op, dtype, elements, reduce_op, root, shape = json.loads(text.rstrip(b"\0"))
+    return view.Signature(
+        str(op),
+        str(dtype),
+        None if elements is None else int(elements),
+        str(reduce_op),
+        None if root is None else int(root),
+        None if shape is None else tuple(map(int, shape)),
+    )
+
+
+def record_stems(folder: str) -> list[str]:
+    suffix = layout.RING_SUFFIX
+    names = sorted(name for name in os.listdir(folder) if name.endswith(suffix))
+    return [os.path.join(folder, name[: -len(suffix)]) for name in names]
+
+
+class RecordReader:
+    """Uses plain reads, not a map, so that a truncated file cannot crash the reader.
+
+    Raises RunFolderError if the record is damaged or of an unknown format.
+    """
+
+    def __init__(self, stem: str, writable: bool = False) -> None:
+        self.stem = stem
+        self._name = os.path.basename(stem)
+        self._sites: dict[int, facts.Site] = {}
+        self._channels: dict[int, facts.Channel] = {}
+        self._groups: list[facts.Group] = []
+        self._models: list[facts.Model] = []
+        self._boards: dict[int, tuple[bytes, Any]] = {}
+        self._identity: facts.Identity | None = None
+        self._files = contextlib.ExitStack()
+        try:
+            self._ring = self._open(layout.RING_SUFFIX, os.O_RDWR if writable else os.O_RDONLY)
+            self._notes = self._open(layout.NOTES_SUFFIX, os.O_RDONLY)
+            self._notes_read = 0
+            self.identity = self._validate()
+        except (OSError, RunFolderError) as error:
+            self.close()
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise RunFolderError(f"the record {self._name} cannot be read: {reason}") from None
+
+    def _open(self, suffix: str, flags: int) -> int:
+        file = os.open(self.stem + suffix, flags | os.O_NONBLOCK)
+        self._files.callback(os.close, file)
+        return file
+
+    def _validate(self) -> facts.Identity:
+        magic, version = layout.PREAMBLE.unpack(self._bytes(0, layout.PREAMBLE.size))
+        if magic != layout.MAGIC:
+            raise RunFolderError("it is not a ddpguard record")
+        if version != layout.FORMAT:
+            raise RunFolderError(f"it has format {version}; upgrade ddpguard")
+        self._bytes(layout.RING_SIZE - 1, 1)
+        self._read_notes()
+        if self._identity is None:
+            raise RunFolderError("its notes are damaged")
+        return self._identity
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _bytes(self, offset: int, size: int) -> bytes:
+        data = os.pread(self._ring, size, offset)
+        if len(data) < size:
+            raise RunFolderError("it is truncated")
+        return data
+
+    def get(self, offset: int) -> int:
+        return int(layout.U64.unpack(self._bytes(offset, 8))[0])
+
+    def put(self, offset: int, value: int) -> None:
+        os.pwrite(self._ring, layout.U64.pack(value), offset)
+
+    def pulse(self) -> Pulse:
+        return Pulse(*layout.PULSE.unpack(self._bytes(layout.PULSE_AT, layout.PULSE.size)))
+
+    def status(self) -> facts.Status:
+        status = self._board(layout.STATUS_BOARD, facts.Status)
+        if status is None:
+            raise RunFolderError(f"the record {self._name} cannot be read: its status is damaged")
+        return status
+
+    def _board(self, board: tuple[int, int], kind: type[T]) -> T | None:
+        offset, size = board
+        heads = [(self._bytes(at, layout.BOARD_HEAD.size), at) for at in (offset, offset + size)]
+        known_head, known = self._boards.get(offset, (b"", None))
+        record: T | None = known
+        for head, at in sorted(heads, key=lambda pair: -layout.BOARD_HEAD.unpack(pair[0])[0]):
+            if head == known_head:
+                break
+            _, length, checksum = layout.BOARD_HEAD.unpack(head)
+            text = self._bytes(at + len(head), min(length, size))
+            if text and zlib.crc32(text) == checksum:
+                with contextlib.suppress(ValueError):
+                    record = codec.loads(kind, text)
+                    self._boards[offset] = head, record
+                    break
+        return record
+
+    def _read_notes(self) -> None:
+        waiting = min(os.fstat(self._notes).st_size, layout.MOST_NOTE_BYTES) - self._notes_read
+        data = os.pread(self._notes, waiting, self._notes_read) if waiting > 0 else b""
+        whole = data[: data.rfind(b"\n") + 1]
+        self._notes_read += len(whole)
+        for line in whole.splitlines():
+            with contextlib.suppress(ValueError):
+                note = codec.loads(facts.Note, line)
+                self._identity = note.identity or self._identity
+                if note.site:
+                    base = self._sites.get(note.base, note.site)
+                    self._sites[note.id] = facts.Site(base.frames, base.api, note.site.module)
+                if note.channel and note.channel.members and 0 < note.id < layout.MOST_CHANNELS:
+                    self._channels[note.id] = note.channel
+                self._groups += [note.group] if note.group else []
+                self._models += [note.model] if note.model else []
+
+    def read(self, now: float | None = None, depth: int = RECENT_CALLS) -> view.Rank:
+        """The rank as of `now`, or as of its last heartbeat, with `depth` of its latest calls.
+
+        The order of the reads matters: waits are read after the pulse and before the positions,
+        so a rank that moves meanwhile looks less stuck than it is, never more.
+        """
+        pulse, status = self.pulse(), self.status()
+        total = self.get(layout.COUNT_AT)
+        states = self._bytes(layout.STATES_AT, layout.SLOTS)
+        backward = layout.BACKWARD.unpack(self._bytes(layout.BACKWARD_AT, layout.BACKWARD.size))
+        self._read_notes()
+        calls = self._calls(total, states, depth)
+        self._read_notes()
+        table = self._positions()
+        positions = {channel.key: table[number][0] for number, channel in self._channels.items()}
+        for call in calls:  # a position that is being rewritten can read as zero
+            positions[call.channel.key] = max(positions[call.channel.key], call.position)
+        rank = view.Rank(
+            self.identity,
+            status,
+            now=pulse.heartbeat if now is None else now,
+            heartbeat=pulse.heartbeat,
+            awake_since=pulse.awake_since,
+            progress_at=pulse.progress_at,
+            other_threads=pulse.other_threads,
+            total_calls=total,
+            step=self.get(layout.STEP_AT),
+            calls=calls,
+            positions=positions,
+            groups=self._groups,
+            models=self._models,
+            sections=self._board(layout.SECTIONS_BOARD, facts.Sections) or facts.Sections(),
+            stacks=self._board(layout.STACKS_BOARD, facts.Stacks) or facts.Stacks(),
+        )
+        rank.backward = self._backward(rank, *backward)
+        terminated = traces.written_at(self.stem + layout.TERM_SUFFIX)
+        if terminated is not None:
+            rank.terminated_at = terminated - pulse.wall_clock + pulse.heartbeat
+        return rank
+
+    def _positions(self) -> list[tuple[int, ...]]:
+        size = layout.POSITION.size * (max(self._channels, default=0) + 1)
+        return list(layout.POSITION.iter_unpack(self._bytes(layout.POSITIONS_AT, size)))
+
+    def _backward(self, rank: view.Rank, channel_id: int, site_id: int) -> view.Call | None:
+        channel = self._channels.get(channel_id)
+        if channel is None:
+            return None
+        return view.Call(
+            channel,
+            rank.positions[channel.key] + 1,
+            view.Signature(view.DDP_GRADIENTS),
+            view.BLOCKED,
+            site=self._sites.get(site_id, facts.Site()),
+            at=rank.heartbeat,
+            step=rank.step,
+        )
+
+    def _calls(self, total: int, states: bytes, depth: int) -> list[view.Call]:
+        indices = set(range(max(1, total - min(depth, layout.SLOTS) + 1), total + 1))
+        unfinished = sorted(
+            total - (total - match.start()) % layout.SLOTS for match in _UNFINISHED.finditer(states)
+        )
+        indices.update(unfinished[:_MOST_UNFINISHED_CALLS])
+        indices.update(latest for _, latest in self._positions() if 0 < latest <= total)
+        rows = {
+            index: self._bytes(
+                layout.CALLS_AT + index % layout.SLOTS * layout.CALL.size, layout.CALL.size
+            )
+            for index in sorted(indices)
+        }
+        overwritten = self.get(layout.COUNT_AT) + 1 - layout.SLOTS
+        calls = (
+            self._call(index, states[index % layout.SLOTS], row)
+            for index, row in rows.items()
+            if index > overwritten
+        )
+        return [call for call in calls if call is not None]
+
+    def _call(self, wanted: int, state: int, row: bytes) -> view.Call | None:
+        at, awaited, lane, index, channel, site, position, digest, step, epoch, flags, text = (
+            layout.CALL.unpack(row)
+        )
+        if index != wanted or channel not in self._channels or state == view.REJECTED:
+            return None
+        try:
+            signature = _decode_signature(text)
+        except (ValueError, TypeError):
+            return None
+        return view.Call(
+            self._channels[channel],
+            position,
+            signature,
+            state,
+            index,
+            digest,
+            self._sites.get(site) or facts.Site(),
+            at,
+            step,
+            epoch,
+            flags,
+            lane,
+            awaited,
+        )

@@ -1,0 +1,147 @@
+"""Lets the ranks of one job find the same attempt folder before any store exists.
+
+The registry is one small file on the host, changed under a lock. A rank joins an attempt that has
+its rendezvous key and is still forming; otherwise it starts a new one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import socket
+import time
+from dataclasses import dataclass, field
+from typing import Iterator, List
+
+from ddpguard._errors import RunFolderError
+from ddpguard._record import codec, facts, folders, layout, processes, view
+from ddpguard._record.reader import RecordReader, record_stems
+from ddpguard._record.writer import create_private
+
+_MOST_ENTRIES = 256
+_LOCK_PATIENCE = 10.0
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    attempt: str
+    run: str
+    lineage: List[str]  # launchers and processes; attempts that share one are of one run
+    last_joined: int = 0  # clock ticks after boot
+
+
+@dataclass
+class _Registry:
+    entries: List[Entry] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Request:
+    key: str
+    identity: facts.Identity
+    lineage: List[str]
+    folder: str | None  # the `dir` setting
+    root: str  # where default run folders go
+    supervisor: facts.Process | None = None
+
+
+@contextlib.contextmanager
+def _locked() -> Iterator[_Registry]:
+    path = os.path.join(folders.local_folder(), "registry.json")
+    with open(create_private(path, os.O_RDWR), "r+b") as file:
+        deadline = time.monotonic() + _LOCK_PATIENCE
+        while True:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise OSError(f"another process keeps {path} locked") from None
+                time.sleep(0.002)
+        try:
+            registry = codec.loads(_Registry, file.read())
+        except ValueError:
+            registry = _Registry()
+        try:
+            yield registry
+            file.seek(0)
+            file.write(codec.dumps(_Registry(registry.entries[-_MOST_ENTRIES:])))
+            file.truncate()
+            file.flush()
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # a process forked meanwhile shares the descriptor
+
+
+@contextlib.contextmanager
+def join(request: Request) -> Iterator[str]:
+    """Yields the attempt folder. Create the rank's record in it before leaving the block."""
+    with _locked() as registry:
+        entries = registry.entries
+        same_key = (entry for entry in entries if entry.key == request.key)
+        entry = next((e for e in same_key if _welcomes(e, request.identity)), None)
+        if entry is None:
+            entry = _start(request, entries)
+            entries.append(entry)
+        lineage = sorted({*entry.lineage, *request.lineage})
+        entries[entries.index(entry)] = Entry(
+            entry.key, entry.attempt, entry.run, lineage, processes.ticks_since_boot()
+        )
+        yield entry.attempt
+
+
+def _start(request: Request, entries: list[Entry]) -> Entry:
+    run, run_folder = os.urandom(8).hex(), request.folder
+    for entry in reversed(entries):
+        earlier = os.path.dirname(entry.attempt)
+        related = set(entry.lineage) & set(request.lineage)
+        if related and request.folder in (None, earlier) and os.path.isdir(earlier):
+            run, run_folder = entry.run, earlier
+            break
+    attempt = folders.Attempt(
+        layout.FORMAT, run, socket.gethostname(), time.time(), request.supervisor, os.getcwd()
+    )
+    path = folders.new_attempt(run_folder or folders.new_run_folder(request.root), attempt)
+    return Entry(request.key, path, run, [])
+
+
+def _members(entry: Entry) -> list[view.Rank]:
+    members = []
+    with contextlib.suppress(OSError, RunFolderError):
+        attempt = folders.read_attempt(entry.attempt)
+        for stem in record_stems(entry.attempt) if attempt and attempt.run == entry.run else []:
+            with contextlib.closing(RecordReader(stem)) as reader:
+                members.append(reader.read(depth=4))
+    return members
+
+
+def _welcomes(entry: Entry, newcomer: facts.Identity) -> bool:
+    members = _members(entry)
+    alive = [
+        member
+        for member in members
+        if member.status.phase != facts.CLOSED and processes.is_alive(member.identity.process)
+    ]
+    # The attempt of a rank that failed at once is still this job's, if their lives overlapped.
+    if not members or not (alive or newcomer.process.started < entry.last_joined):
+        return False
+    if any(member.identity.process == newcomer.process for member in members):
+        return False
+    rivals = [m for m in members if m.rank == newcomer.rank and m.status.phase != facts.STARTING]
+    if not rivals:
+        return newcomer.rank < members[0].identity.world_size or not _has_formed(members)
+    # A second claim to a rank is a fault of this job only while the job is still forming. After
+    # that, it is another job on the same port, which must not disturb this one.
+    return (
+        len(alive) == len(members)
+        and not _has_formed(members)
+        and not any(rival.status.rendezvous and rival.status.rendezvous.failure for rival in rivals)
+    )
+
+
+def _has_formed(members: list[view.Rank]) -> bool:
+    if any(call.state == view.DONE for member in members for call in member.calls):
+        return True
+    set_up = {m.rank for m in members if m.status.phase not in (facts.STARTING, facts.SETUP)}
+    return len(set_up) >= members[0].identity.world_size

@@ -1,0 +1,39 @@
+"""Who listens on a port of this host, read from /proc so that nobody is disturbed."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+
+_LISTENING = "0A"
+
+
+def listeners(port: int) -> set[str]:
+    """The inodes of the listening sockets."""
+    found = set()
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with contextlib.suppress(OSError), open(table) as file:
+            for fields in map(str.split, file):
+                if fields[3] == _LISTENING and fields[1].endswith(f":{port:04X}"):
+                    found.add(fields[9])
+    return found
+
+
+def describe_listener(port: int) -> str:
+    targets = {f"socket:[{inode}]" for inode in listeners(port)}
+    for link in glob.iglob("/proc/[0-9]*/fd/*") if targets else ():
+        with contextlib.suppress(OSError):
+            if os.readlink(link) in targets:
+                pid = int(link.split("/")[2])
+                with open(f"/proc/{pid}/cmdline", errors="replace") as file:
+                    words = file.read().split("\0")
+                # Arguments may hold secrets.
+                names = [
+                    os.path.basename(w)
+                    for w in words[:1] + [w for w in words[1:] if w.endswith(".py")][:1]
+                ]
+                return (
+                    f"{'this very ' if pid == os.getpid() else ''}process {pid} ({' '.join(names)})"
+                )
+    return "a process of another user or container" if targets else "a process that has since ended"

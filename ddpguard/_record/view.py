@@ -1,0 +1,159 @@
+"""One look at a job: the plain records that diagnosis works on."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ddpguard._record import facts
+from ddpguard._settings import Settings
+
+# Call.state
+DONE = 1
+OPEN = 2  # asynchronous, and nobody has asked for its result
+EXPECTED = 3  # asynchronous, and polled or turned into a future
+BLOCKED = 4  # a thread is waiting for it
+QUEUED = 5  # the host went on, but later work in its lane waits for it
+FAILED = 6
+REJECTED = 7  # torch refused its arguments, so it took no position
+
+# Call.flags
+HANDLING = 1  # an exception was in flight
+BACKWARD_DUE = 2  # a DDP forward pass had not had its backward pass yet
+NO_GRAD = 4
+BOUNDED = 8  # the wait has a time limit of its own, so the program may carry on
+IN_BACKWARD = 16
+SIDE_THREAD = 32  # the script may end without it
+
+# DDP makes these calls from C++. Each stands for all the collectives of one such phase.
+DDP_VERIFY, DDP_STATE, DDP_BUFFERS = "ddp_verify", "ddp_state", "ddp_buffers"
+DDP_BUCKETS, DDP_GRADIENTS = "ddp_buckets", "ddp_gradients"
+NEW_GROUP = "new_group"
+
+# Rank.process
+RUNNING, STOPPED, GONE = "running", "stopped", "gone"
+
+
+class Signature(NamedTuple):
+    op: str
+    dtype: str = ""
+    elements: int | None = None  # None where ranks may rightly differ
+    reduce_op: str = ""
+    root: int | None = None  # within the group
+    shape: tuple[int, ...] | None = None
+
+    @property
+    def contract(self) -> tuple[object, ...]:
+        """The part on which all members must agree, whatever their data."""
+        if self.op in ("send", "recv", "all_to_all"):
+            return (self.op,)
+        dtype = self.dtype if self.elements != 0 else ""
+        return self.op, dtype, self.elements, self.reduce_op, self.root
+
+
+@functools.lru_cache(maxsize=4096)
+def fingerprint(signature: Signature) -> int:
+    return zlib.crc32(repr(signature.contract).encode())
+
+
+def extend_digest(digest: int, contract_fingerprint: int) -> int:
+    """Equal digests at one position mean that the ranks agreed on every call so far."""
+    return (digest * 1000003 + contract_fingerprint) & 0xFFFFFFFFFFFFFFFF
+
+
+@dataclass
+class Call:
+    channel: facts.Channel
+    position: int  # 1 for the channel's first call
+    signature: Signature
+    state: int = DONE
+    index: int = 0  # among all of the rank's calls
+    digest: int = 0  # of the channel's calls before this one
+    site: facts.Site = field(default_factory=facts.Site)
+    at: float = 0.0  # when it was made, or when the wait for it began
+    step: int = 0  # 0: unknown
+    epoch: int = -1
+    flags: int = 0
+    lane: int = 0  # the thread or CUDA stream
+    awaited_after: int = 0  # calls with a higher index, in this lane, run behind it
+
+
+@dataclass
+class Death:
+    """How a process ended, as far as could be seen from outside."""
+
+    at: float
+    signal: str = ""
+    status: int | None = None
+    site: facts.Site | None = None
+    out_of_memory: str = ""  # the counter that showed a kill
+
+
+@dataclass(eq=False)
+class Rank:
+    identity: facts.Identity
+    status: facts.Status = field(default_factory=facts.Status)
+    process: str = RUNNING
+    now: float = 0.0  # when this view was taken, on the rank's host
+    heartbeat: float = 0.0
+    awake_since: float = 0.0  # time spent suspended is not time spent waiting
+    progress_at: float = 0.0  # when a queued call was last seen to complete
+    other_threads: bool = False  # a thread that is not waiting could still make calls
+    total_calls: int = 0
+    step: int = 0
+    calls: list[Call] = field(default_factory=list)  # the latest and the unfinished, in order
+    positions: dict[str, int] = field(default_factory=dict)  # calls made, by channel key
+    backward: Call | None = None  # DDP's gradient call, if a running backward pass gets to it
+    groups: list[facts.Group] = field(default_factory=list)
+    models: list[facts.Model] = field(default_factory=list)
+    sections: facts.Sections = field(default_factory=facts.Sections)
+    stacks: facts.Stacks = field(default_factory=facts.Stacks)
+    workers: list[facts.Thread] = field(default_factory=list)
+    terminated_at: float | None = None  # when SIGTERM arrived
+    death: Death | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.identity.rank
+
+    def since(self, moment: float) -> float:
+        """Seconds that the rank has spent running after `moment`."""
+        until = self.now if self.process == RUNNING else self.heartbeat
+        return max(0.0, until - max(moment, self.awake_since))
+
+
+@dataclass
+class Job:
+    ranks: list[Rank]
+    settings: Settings = field(default_factory=Settings)
+    interrupted: bool = False  # the user or a scheduler is ending it
+    starting: dict[int, facts.Site] = field(default_factory=dict)  # ranks not yet in set-up
+    store_problem: str = ""  # "refused", "unresolvable" or "silent"; empty if it answers
+    store_is_local: bool = False
+    shm_free: int | None = None
+
+    @functools.cached_property
+    def by_rank(self) -> dict[int, Rank]:
+        """The ranks whose records can be trusted to be complete."""
+        joined_last = sorted(self.ranks, key=lambda rank: rank.status.phase != facts.STARTING)
+        return {rank.rank: rank for rank in joined_last if not rank.status.off}
+
+    @functools.cached_property
+    def _opaque(self) -> set[str]:
+        return {family for rank in self.ranks for family in rank.status.opaque}
+
+    def is_opaque(self, channel: facts.Channel) -> bool:
+        """Some calls on it went unseen, so its positions prove nothing."""
+        return bool(self._opaque) and not self._opaque.isdisjoint(("*", channel.family))
+
+    @functools.cached_property
+    def over(self) -> bool:
+        return all(rank.process == GONE for rank in self.ranks)
+
+
+def job_of(ranks: list[Rank], interrupted: bool = False) -> Job:
+    """Where the ranks' settings differ, the lowest rank's hold."""
+    ordered = sorted(ranks, key=lambda rank: rank.rank)
+    return Job(ordered, ordered[0].status.settings if ordered else Settings(), interrupted)

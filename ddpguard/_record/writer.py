@@ -1,0 +1,87 @@
+"""A rank's side of its record. What is written here survives SIGKILL."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import threading
+import zlib
+
+from ddpguard._record import codec, layout
+from ddpguard._record.facts import Identity, Note
+from ddpguard._record.view import Signature
+
+
+def create_private(path: str, flags: int = os.O_WRONLY | os.O_APPEND) -> int:
+    return os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+
+
+def encode_signature(signature: Signature) -> bytes:
+    text = json.dumps(signature, separators=(",", ":"))
+    if len(text) > layout.SIGNATURE_SIZE:
+        text = json.dumps(signature._replace(shape=None), separators=(",", ":"))
+    return text.encode()
+
+
+class RecordWriter:
+    """Any thread may call its methods. Calls go straight into `ring`, for speed."""
+
+    def __init__(self, folder: str, identity: Identity) -> None:
+        self.stem = os.path.join(folder, f"rank-{identity.rank}.{identity.process.pid}")
+        self._notes = create_private(self.stem + layout.NOTES_SUFFIX)
+        self._note_bytes = 0
+        self._board_versions: dict[int, int] = {}
+        self._lock = threading.RLock()
+        self.note(Note(identity=identity))
+        self._draft = self.stem + ".new"
+        file = create_private(self._draft, os.O_RDWR | os.O_TRUNC)
+        try:
+            # With its blocks reserved, a full disk cannot turn a write to the map into SIGBUS.
+            os.posix_fallocate(file, 0, layout.RING_SIZE)
+            self.ring = mmap.mmap(file, layout.RING_SIZE)
+        except OSError:
+            os.unlink(self._draft)
+            raise
+        finally:
+            os.close(file)
+        layout.PREAMBLE.pack_into(self.ring, 0, layout.MAGIC, layout.FORMAT)
+
+    def reveal(self) -> None:
+        """Let readers find the record, once its status is written."""
+        os.rename(self._draft, self.stem + layout.RING_SUFFIX)
+
+    def note(self, note: Note, share: float = 1.0) -> bool:
+        """Append a note, unless that would fill more than `share` of the notes' room."""
+        line = codec.dumps(note) + b"\n"
+        with self._lock:
+            if self._note_bytes + len(line) > share * layout.MOST_NOTE_BYTES:
+                return False
+            self._note_bytes += len(line)
+            if os.write(self._notes, line) != len(line):
+                raise OSError("the disk is full")
+        return True
+
+    def post(self, board: tuple[int, int], record: object) -> bool:
+        """Replace what a board holds, if the record fits."""
+        offset, size = board
+        with self._lock:
+            text = codec.dumps(record)
+            if len(text) > size - layout.BOARD_HEAD.size:
+                return False
+            version = self._board_versions[offset] = self._board_versions.get(offset, 0) + 1
+            start = offset + version % 2 * size
+            whole = layout.BOARD_HEAD.pack(version, len(text), zlib.crc32(text)) + text
+            self.ring[start : start + len(whole)] = whole
+        return True
+
+    def put(self, offset: int, value: int) -> None:
+        self.ring[offset : offset + 8] = layout.U64.pack(value)
+
+    def get(self, offset: int) -> int:
+        return int(layout.U64.unpack_from(self.ring, offset)[0])
+
+    def close(self) -> None:
+        """The map stays valid for threads that still hold it, and goes with the last of them."""
+        os.close(self._notes)
+        self._notes = -1
