@@ -28,7 +28,7 @@ class Pass:
         self.recorder, self.replicas = recorder, replicas
         self.thread = threading.get_ident()
         self.is_outermost = not running
-        self.site = running[0].site if running else recorder.site(sys._getframe(3))
+        self.site: int = running[0].site if running else recorder.site(sys._getframe(3))
         self.calls_before = recorder.count
         self.versions = [torch_access.gradient_version(r.first_parameter()) for r in replicas]
         self.tickets: list[Ticket] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import re
 import threading
 import time
 from typing import Any, Sequence
@@ -17,6 +18,7 @@ from ddpguard._record import view
 
 _MOST_PENDING = 4096
 _RELAXED_CAPTURE_MODE = 2
+_COMMUNICATION_FAILED = re.compile(r"NCCL (error|communicator)|socket|connection|broken pipe", re.I)
 
 
 class Queues:
@@ -122,10 +124,12 @@ def start_marker(ticket: Ticket) -> Any:
 @safely
 def settle(tickets: Sequence[Ticket], work: Any = None, started: Any = None) -> None:
     """The host has stopped waiting for these calls."""
-    first = tickets[0]
-    if first.stream.channel.queued and not (
-        first.device >= 0 and torch_access.is_capturing_graph()
-    ):
+    device, channel = tickets[0].device, tickets[0].stream.channel
+    if device >= 0:
+        goes_on = not torch_access.is_capturing_graph()
+    else:  # NCCL's barrier has no device of the caller's, and holds the host until it is done
+        goes_on = channel.queued and channel.backend != "nccl"
+    if goes_on:
         queues.follow(tickets, work, started)
     else:
         for ticket in tickets:
@@ -150,7 +154,8 @@ def _is_refusal(error: Exception) -> bool:
     """Whether torch turned down the arguments, as opposed to failing to communicate."""
     if any(kind.__name__ == "DistError" for kind in type(error).__mro__):
         return False
-    return not isinstance(error, RuntimeError) or "NCCL error" not in str(error)
+    # Old torch has only RuntimeError for both.
+    return not isinstance(error, RuntimeError) or not _COMMUNICATION_FAILED.search(str(error))
 
 
 def fail(tickets: Sequence[Ticket], error: BaseException, issuing: bool = False) -> None:

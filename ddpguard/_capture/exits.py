@@ -83,7 +83,9 @@ def _finish() -> bool:
     probing.withdraw()
     status, ending = guard.status, _ending.of_this_process()
     error = raised.that_ended_the_script()
-    status.uncaught = status.uncaught or ending.uncaught or (error and raised.describe(error))
+    status.uncaught = (
+        status.uncaught or ending.uncaught or (raised.describe(error) if error else None)
+    )
     asked = ending.asked or facts.Exit(0.0)
     failed = status.uncaught is not None or bool(asked.status)
     if guard.recorder is None and not _needs_record(failed):

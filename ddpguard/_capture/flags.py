@@ -25,7 +25,7 @@ def _after_parsing(parser: Any, namespace: Any, unknown: list[str]) -> None:
     value = getattr(namespace, actions[0].dest, None) if actions else None
     guard.status.devices.flag = facts.LocalRankFlag(
         actions[0].option_strings[0] if actions else "",
-        int(value) if str(value).lstrip("-").isdigit() else None,
+        int(str(value)) if str(value).lstrip("-").isdigit() else None,
         sites.here(),
         any(word.startswith(_OPTIONS) for word in sys.argv) and not rejected,
         rejected,

@@ -1,4 +1,4 @@
-"""Sees functional collectives, which DTensor and compiled code issue past ProcessGroup's methods."""
+"""Sees functional collectives, by which DTensor and compiled code bypass ProcessGroup."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def _begin_wait(tensor: Any) -> Ticket | None:
 
 def _wait_kernel(operator: Any) -> Any:
     def kernel(tensor: Any) -> Any:
-        arguments = (operator, (tensor,), {})
+        arguments: Any = (operator, (tensor,), {})
         return completion.call_blocking(
             _begin_wait(tensor), torch_access.call_native, arguments, {}
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import sys
 import threading
 import weakref
@@ -30,6 +31,7 @@ class GroupState:
     def __init__(self, recorder: Recorder, name: str, ranks: list[int], backend: str) -> None:
         self.recorder, self.name, self.ranks = recorder, name, ranks
         self.size, self.folded = len(ranks), fold(ranks)
+        backend = re.sub(r"nccl(2|-lazy)", "nccl", backend)
         pairs = [part.split(":") for part in backend.split(",") if ":" in part]
         self.backends = {device.strip(): kind.strip() for device, kind in pairs}
         self.backend = backend
@@ -107,7 +109,7 @@ def _begin_creation(recorder: Recorder, name: str, ranks: list[int], limit: Any)
     members = fold(ranks)
     channel = facts.Channel(f"{name}|{members}|new", name, members, timeout=timeout)
     stream = recorder.stream(channel)
-    return stream and recorder.begin(stream, _NEW_GROUP, recorder.site(sys._getframe()))
+    return recorder.begin(stream, _NEW_GROUP, recorder.site(sys._getframe())) if stream else None
 
 
 @safely

@@ -10,9 +10,43 @@ from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
 from ddpguard._capture import sites, torch_access
-from ddpguard._record import facts, processes
+from ddpguard._record import facts, processes, sockets
 
-ALLOWED_VARIABLES = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_USE_AGENT_STORE", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_NNODES", "SLURM_STEP_NUM_NODES", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_HOSTID", "NCCL_P2P_DISABLE", "NCCL_IB_DISABLE", "NCCL_SHM_DISABLE", "NCCL_MULTI_RANK_GPU_ENABLE"]
+ALLOWED_VARIABLES = [
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_RANK",
+    "GROUP_WORLD_SIZE",
+    "NODE_RANK",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_USE_AGENT_STORE",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "SLURM_PROCID",
+    "SLURM_LOCALID",
+    "SLURM_NTASKS",
+    "SLURM_NNODES",
+    "SLURM_STEP_NUM_NODES",
+    "SLURM_NTASKS_PER_NODE",
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_ORDER",
+    "GLOO_SOCKET_IFNAME",
+    "NCCL_SOCKET_IFNAME",
+    "NCCL_HOSTID",
+    "NCCL_P2P_DISABLE",
+    "NCCL_IB_DISABLE",
+    "NCCL_SHM_DISABLE",
+    "NCCL_MULTI_RANK_GPU_ENABLE",
+]
 _VARIABLE_OF = {
     "rank": "RANK",
     "world_size": "WORLD_SIZE",
@@ -104,7 +138,7 @@ def job_key(rendezvous: facts.Rendezvous | None) -> str:
     elif "port" in values or "MASTER_PORT" in os.environ:
         host = values.get("host") or os.environ.get("MASTER_ADDR", "")
         port = values.get("port") or os.environ["MASTER_PORT"]
-        endpoint = f"{'' if is_loopback(host) else host}:{port}"
+        endpoint = f"{'' if sockets.is_loopback(host) else host}:{port}"
     else:
         has_siblings = rendezvous is not None or "RANK" in os.environ
         endpoint = f"process {os.getppid() if has_siblings else os.getpid()}"
@@ -112,10 +146,6 @@ def job_key(rendezvous: facts.Rendezvous | None) -> str:
     with contextlib.suppress(OSError):
         namespace = os.readlink("/proc/self/ns/net")
     return " ".join([endpoint, namespace, *(os.environ.get(name, "") for name in _JOB_VARIABLES)])
-
-
-def is_loopback(host: str) -> bool:
-    return host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
 
 
 def is_launched_rank() -> bool:

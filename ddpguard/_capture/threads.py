@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from types import FrameType
+from typing import Any
 
 from ddpguard._capture import raised
 from ddpguard._record import facts, frames
@@ -19,7 +20,27 @@ _WAITING_FILES = tuple(
 )
 # Their background threads only log, load or feed.
 _HARMLESS = frozenset(
-    ["torch", "tqdm", "tensorboard", "tensorboardX", "wandb", "mlflow", "sentry_sdk", "rich", "loguru", "psutil", "debugpy", "ipykernel", "IPython", "zmq", "tornado", "traitlets", "coverage", "pytest_timeout", "filelock"]
+    [
+        "torch",
+        "tqdm",
+        "tensorboard",
+        "tensorboardX",
+        "wandb",
+        "mlflow",
+        "sentry_sdk",
+        "rich",
+        "loguru",
+        "psutil",
+        "debugpy",
+        "ipykernel",
+        "IPython",
+        "zmq",
+        "tornado",
+        "traitlets",
+        "coverage",
+        "pytest_timeout",
+        "filelock",
+    ]
 ) | {frames.STDLIB, frames.OWN}
 _RUNS_CALLBACKS = ("/asyncio/", "/socketserver.py", "/sched.py")
 
@@ -62,7 +83,8 @@ def stacks() -> facts.Stacks:
         stack = list(frames.walk(current.get(thread.ident or 0)))
         if not thread.name.startswith(THREAD_NAME) and not _is_harmless(thread, stack):
             found.append(facts.Thread(thread.name[:60], frames.to_site(stack)))
-    error = getattr(sys, "_current_exceptions", dict)().get(main.ident)
+    errors: dict[object, Any] = getattr(sys, "_current_exceptions", dict)()  # Python 3.10
+    error = errors.get(main.ident)
     error = error[1] if isinstance(error, tuple) else error
     handling = None if error is None or isinstance(error, raised.CONTROL_FLOW) else error
     return facts.Stacks(

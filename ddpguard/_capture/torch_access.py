@@ -103,13 +103,19 @@ def functional_operators() -> Iterator[tuple[str, Any]]:
     namespace = getattr(torch().ops, FUNCTIONAL)
     names = ["all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"]
     names += [name + suffix for name in names for suffix in ("_", "_out", "_coalesced")]
-    names += ["all_reduce_coalesced_", "all_to_all_single", "broadcast", "broadcast_", "wait_tensor"]
+    names += [
+        "all_reduce_coalesced_",
+        "all_to_all_single",
+        "broadcast",
+        "broadcast_",
+        "wait_tensor",
+    ]
     has_kernel = torch()._C._dispatch_has_kernel_for_dispatch_key
     for name in [*names, "isend", "irecv", "batch_p2p_ops"]:
         full = f"{FUNCTIONAL}::{name}"
-        if hasattr(namespace, name) and has_kernel(full, "CompositeExplicitAutograd"):
-            if not has_kernel(full, "CPU") and not has_kernel(full, "CUDA"):
-                yield name, getattr(namespace, name).default
+        is_native = hasattr(namespace, name) and has_kernel(full, "CompositeExplicitAutograd")
+        if is_native and not has_kernel(full, "CPU") and not has_kernel(full, "CUDA"):
+            yield name, getattr(namespace, name).default
 
 
 def argument_names(operator: Any) -> list[str]:
@@ -131,7 +137,7 @@ def is_placeholder(tensor: Any) -> bool:
 
 
 def hide_from_compiler(dynamo: Any) -> None:
-    rules = getattr(dynamo, "trace_rules", None)
+    rules: Any = getattr(dynamo, "trace_rules", None)
     (rules if hasattr(rules, "add") else dynamo.skipfiles).add("ddpguard")
 
 

@@ -112,9 +112,9 @@ class Watcher:
                 else:
                     self._callbacks.run()
             callbacks = self._callbacks
-        if patience and callbacks and callbacks.is_alive():
-            if callbacks is not threading.current_thread():
-                callbacks.join(patience)
+        is_another = callbacks is not threading.current_thread()
+        if patience and callbacks and callbacks.is_alive() and is_another:
+            callbacks.join(patience)
 
     @staticmethod
     def _start_or_run(thread: threading.Thread) -> None:

@@ -57,6 +57,9 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = commands.add_parser("doctor", help="check this machine before a job")
     doctor.add_argument("--json", action="store_true", help="print JSON")
+    doctor.add_argument(
+        "--timeout", metavar="TIME", default="60", help="for the all-reduce (default: 60s)"
+    )
     return parser
 
 
@@ -80,9 +83,11 @@ def _dispatch(arguments: argparse.Namespace) -> int:
             )
         return run.run(command, _flags(arguments))
     if arguments.action == "doctor":
-        from ddpguard._doctor import main as doctor
+        from ddpguard._doctor import doctor
 
-        return doctor.main(arguments.json)
+        return doctor.main(
+            arguments.json, _settings.parse("warn_after", arguments.timeout, "--timeout")
+        )
     from ddpguard._cli import report
 
     return report.main(arguments.folder, arguments.json)

@@ -6,7 +6,7 @@ from typing import Iterator
 
 from ddpguard._diagnose import causes, groups, words
 from ddpguard._diagnose.verdict import Verdict, as_warning, error
-from ddpguard._diagnose.waits import Wait, Waits
+from ddpguard._diagnose.waits import Meeting, Wait, Waits
 from ddpguard._finding import Finding
 from ddpguard._ranks import name_ranks
 from ddpguard._record import view
@@ -57,9 +57,9 @@ def _stuck(waits: Waits, trust_threads: bool) -> dict[Wait, list[Wait]]:
     meetings = words.grouped(
         sorted(candidates, key=lambda w: w.rank.rank), lambda wait: wait.meeting
     )
-    holders: dict[tuple[object, int], list[Wait]] = {}
-    dependants: dict[Wait, list[tuple[object, int]]] = {}
-    missing: dict[object, int] = {}  # absent ranks that are still thought to be stuck
+    holders: dict[tuple[Meeting, int], list[Wait]] = {}
+    dependants: dict[Wait, list[tuple[Meeting, int]]] = {}
+    missing: dict[Meeting, int] = {}  # absent ranks that are still thought to be stuck
     for meeting, members in meetings.items():
         missing[meeting] = 0
         for number in meeting.absent:
@@ -132,7 +132,8 @@ def _explain(stuck: dict[Wait, list[Wait]]) -> Finding | None:
     culprits = words.numbers(wait.rank for wait in (sides[0] if has_majority else involved))
     links = [
         f"rank {wait.rank.rank} waits in {words.name_of(wait.call)} on "
-        f"{words.group_of(wait.call.channel, wait.rank.identity.world_size)} for rank {after.rank.rank}"
+        f"{words.group_of(wait.call.channel, wait.rank.identity.world_size)} for rank "
+        f"{after.rank.rank}"
         for wait, after in zip(cycle, [*cycle[1:], cycle[0]])
     ]
     if len(links) > words.MOST_SIDES:
@@ -162,4 +163,7 @@ def _fix(entries: list[tuple[Rank, view.Call]]) -> str:
         return "let one side send first while the other receives, or use batch_isend_irecv"
     if any(is_message):
         return "pair every send with a recv before either rank enters the next collective"
-    return "make collectives on overlapping groups in one order on all ranks, and pass the same `group`"
+    return (
+        "make collectives on overlapping groups in one order on all ranks, and pass the "
+        "same `group`"
+    )

@@ -82,7 +82,10 @@ def _exited(leavers: list[Rank], waiters: list[Wait]) -> Finding:
     numbers, needy = words.numbers(leavers), words.numbers(wait.rank for wait in waiters)
     others = "the other ranks were still running"
     if waiters:
-        others = f"{name_ranks(needy)} {words.verb(needy, 'needs', 'need')} it in {words.name_of(waiters[0].call)}"
+        others = (
+            f"{name_ranks(needy)} {words.verb(needy, 'needs', 'need')} it in "
+            f"{words.name_of(waiters[0].call)}"
+        )
     return error(
         "rank-exited",
         f"{name_ranks(numbers)} {_how(leavers[0])[0]} while {others}",
@@ -101,7 +104,9 @@ def _explain(waits: Waits, leavers: list[Rank], waiters: list[Wait]) -> Finding:
         return causes.unused_finding(partial, entries)
     finding = _exited(leavers, waiters)
     leaver, call = leavers[0], waiters[0].call
-    if (_how(leaver)[2] == "exits" and not _exits_at_the_end(leaver)) or endings.exit_status(leaver):
+    if (_how(leaver)[2] == "exits" and not _exits_at_the_end(leaver)) or endings.exit_status(
+        leaver
+    ):
         return finding
     needy = words.numbers(wait.rank for wait in waiters)
     is_minority = len(needy) + len(waiters[0].meeting.absent) - len(leavers) < len(leavers)

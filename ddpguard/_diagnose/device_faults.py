@@ -18,7 +18,8 @@ _SPOILT = re.compile(
     r"initialization error|re-initialize CUDA in forked|driver initialization failed"
 )
 _NO_DEVICE = re.compile(
-    r"invalid device ordinal|device < num_gpus|Invalid device id|No CUDA GPUs|out of range for the available"
+    r"invalid device ordinal|device < num_gpus|Invalid device id|No CUDA GPUs|"
+    r"out of range for the available"
 )
 _NO_GROUP = re.compile(r"[Dd]efault process group (has not been|is not) initialized")
 
@@ -45,7 +46,8 @@ def forked_too_late(rank: Rank) -> Finding | None:
         [rank.rank],
         words.locate([rank.rank], fork.site, "forks"),
         ["torch.cuda.is_available() starts the driver, and so do some imports, such as numba's"],
-        "start the ranks with the 'spawn' method or with torchrun, or touch CUDA only after the fork",
+        "start the ranks with the 'spawn' method or with torchrun, or touch CUDA only "
+        "after the fork",
     )
 
 
@@ -59,7 +61,10 @@ def late_visibility(rank: Rank) -> Finding | None:
             f"CUDA had started and keeps using {listed}, so cuda:0 is not the GPU that was meant"
         )
     else:
-        effect = "torch had cached the number of GPUs (importing torchvision does that), which is now too high"
+        effect = (
+            "torch had cached the number of GPUs (importing torchvision does that), which is "
+            "now too high"
+        )
     raised = endings.fatal_exception(rank)
     return error(
         "visible-devices-changed",
@@ -67,7 +72,8 @@ def late_visibility(rank: Rank) -> Finding | None:
         [rank.rank],
         words.locate([rank.rank], change.site),
         [effect, f"the process then ended with {words.exception(raised)}" if raised else ""],
-        "set CUDA_VISIBLE_DEVICES in the shell, or at the top of the script before torch is imported",
+        "set CUDA_VISIBLE_DEVICES in the shell, or at the top of the script before "
+        "torch is imported",
     )
 
 
@@ -132,7 +138,10 @@ def ignoring_local_rank(ranks: list[Rank], value: int | None = None) -> str:
             and str(flag.value) != local
             and value in (None, flag.value)
         ):
-            return f"the launcher set LOCAL_RANK={local} and passed no {flag.option}, so the script took {flag.value}"
+            return (
+                f"the launcher set LOCAL_RANK={local} and passed no {flag.option}, so the "
+                f"script took {flag.value}"
+            )
     return ""
 
 
@@ -144,9 +153,13 @@ def local_rank_ignored(rank: Rank) -> Finding | None:
     locations = words.locate([rank.rank], flag.site, "parses the arguments")
     if flag.rejected and endings.exit_status(rank):
         option = flag.rejected.split("=")[0]
-        summary = f"the launcher passes {option}, and the script knows {f'only {flag.option}' if flag.option else 'no such option'}"
+        summary = (
+            f"the launcher passes {option}, and the script knows "
+            f"{f'only {flag.option}' if flag.option else 'no such option'}"
+        )
         evidence = [
-            "torch 2.0 changed the spelling from --local_rank to --local-rank; torchrun passes neither"
+            "torch 2.0 changed the spelling from --local_rank to --local-rank; torchrun "
+            "passes neither"
         ]
         return error(
             "local-rank-ignored", summary, [rank.rank], locations, evidence, LOCAL_RANK_FIX
@@ -158,7 +171,8 @@ def local_rank_ignored(rank: Rank) -> Finding | None:
     effect = f"it then raised {words.exception(raised)}" if raised else "each process trained alone"
     return error(
         "local-rank-ignored",
-        f"the script reads {flag.option}, which this launcher does not pass, and skipped init_process_group",
+        f"the script reads {flag.option}, which this launcher does not pass, and skipped "
+        "init_process_group",
         [rank.rank],
         locations + (words.locate([rank.rank], raised.site, raised.kind) if raised else []),
         [note, effect],

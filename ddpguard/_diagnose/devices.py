@@ -59,14 +59,11 @@ def _pending_share(job: Job, rank: Rank) -> Iterator[Verdict]:
     local = (
         int(size) if (size := rank.identity.environ.get("LOCAL_WORLD_SIZE", "")).isdigit() else 1
     )
-    if (
-        raised
-        and _failed_placing(rank)
-        and rank.process != GONE
-        and rank.since(raised.at) < _NEIGHBOURS_CHOOSE_WITHIN
-    ):
-        if sum(device_table.chosen(other) is not None for other in _neighbours(job, rank)) < local:
-            yield Verdict(error("device-shared", "", [], [], [], ""), ripe=False)
+    if not raised or not _failed_placing(rank) or rank.process == GONE:
+        return
+    decided = sum(device_table.chosen(other) is not None for other in _neighbours(job, rank))
+    if decided < local and rank.since(raised.at) < _NEIGHBOURS_CHOOSE_WITHIN:
+        yield Verdict(error("device-shared", "", [], [], [], ""), ripe=False)
 
 
 def _shared(job: Job) -> Iterator[Verdict]:
@@ -97,13 +94,19 @@ def _sharing(job: Job, sharers: list[tuple[Rank, Placement]], uuid: str) -> Find
     available = sorted({gpu for rank in neighbours for gpu in device_table.visible_to(rank) or []})
     ignored = device_faults.ignoring_local_rank(ranks, sharers[0][1].ordinal)
     code, summary = "device-shared", f"{name_ranks(numbers)} all use the same GPU ({uuid[:12]})"
-    fix = "give each rank its own: call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) first, and use that device"
+    fix = (
+        "give each rank its own: call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) "
+        "first, and use that device"
+    )
     notes = [ignored]
     if ignored:
         fix = device_faults.LOCAL_RANK_FIX
     elif available and len(available) < len(neighbours):
         code, fix = "too-few-devices", device_faults.too_few_fix(available)
-        summary = f"{len(neighbours)} ranks on this host see only {len(available)} GPU{words.verb(available, '', 's')}, so {name_ranks(numbers)} share one"
+        summary = (
+            f"{len(neighbours)} ranks on this host see only {len(available)} "
+            f"GPU{words.verb(available, '', 's')}, so {name_ranks(numbers)} share one"
+        )
         notes = [device_faults.visibility(ranks[0].status.devices)]
     raised = next(filter(None, map(endings.fatal_exception, ranks)), None)
     notes.append(
@@ -176,8 +179,14 @@ def _shared_memory(job: Job, ranks: list[Rank]) -> Iterator[Verdict]:
         and job.shm_free < total // 10
         and any(r.status.devices.loader_workers for r in local)
     ):
-        summary = f"/dev/shm ({words.size(total)}) is nearly full, and DataLoader workers pass batches through it"
+        summary = (
+            f"/dev/shm ({words.size(total)}) is nearly full, and DataLoader workers pass "
+            "batches through it"
+        )
     else:
         return
-    fix = "docker: --shm-size=8g or --ipc=host; Kubernetes: mount an emptyDir with medium Memory there"
+    fix = (
+        "docker: --shm-size=8g or --ipc=host; Kubernetes: mount an emptyDir with medium "
+        "Memory there"
+    )
     yield as_warning(error("shm-too-small", summary, [], [], [], fix))

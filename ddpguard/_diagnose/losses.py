@@ -139,19 +139,12 @@ def must_stop(waits: Waits, lost: list[Rank]) -> bool:
         wait.call.state != view.FAILED and wait.seconds >= 0.3 for wait in _hurt(waits, lost, True)
     ):
         return True
+    may_come = set(job.starting) & set(words.numbers(lost))  # the lost one was only a helper
     for rank in live:
-        status = rank.status
-        if (
-            status.phase == facts.SETUP
-            and rank not in lost
-            and not set(job.starting) & set(words.numbers(lost))
-        ):
-            if (
-                status.rendezvous
-                and not status.rendezvous.failure
-                and rank.since(status.rendezvous.at) >= 1
-            ):
-                return True
+        status, asked = rank.status, rank.status.rendezvous
+        is_setting_up = status.phase == facts.SETUP and rank not in lost and not may_come
+        if is_setting_up and asked and not asked.failure and rank.since(asked.at) >= 1:
+            return True
         if status.uncaught and status.exit is None and rank.since(status.uncaught.at) >= _LINGERING:
             return True
         if sum(call.state == view.FAILED for call in rank.calls) >= 5:  # it retries in vain

@@ -7,7 +7,7 @@ from typing import Iterator
 
 from ddpguard._diagnose import words
 from ddpguard._diagnose.disagreements import Disagreement
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
+from ddpguard._diagnose.verdict import PATIENCE, Verdict, error
 from ddpguard._finding import Finding
 from ddpguard._ranks import name_ranks, unfold
 from ddpguard._record import view
@@ -44,7 +44,7 @@ def _constructions(job: Job) -> Iterator[list[tuple[Rank, Model]]]:
 def verdicts(job: Job) -> Iterator[Verdict]:
     for built in _constructions(job):
         sides = _sides(built)
-        if len(sides) < 2:
+        if len(sides) < 2 or _is_harmless([side[0][1] for side in sides]):
             continue
         model, finding = built[0][1], _finding(sides)
         calls = [
@@ -53,9 +53,6 @@ def verdicts(job: Job) -> Iterator[Verdict]:
             for call in rank.calls
             if call.channel.key == model.channel and call.signature.op == view.DDP_VERIFY
         ]
-        if _is_harmless([side[0][1] for side in sides]):
-            yield as_warning(finding)
-            continue
         members = unfold(model.channel.split("|")[1])
         is_complete = len(built) >= sum(number in job.by_rank for number in members)
         ages = [rank.since(call.at) for rank, call in calls]
@@ -100,7 +97,9 @@ def _differences(odd: Model, usual: Model, here: str, there: str) -> Iterator[st
         if other is None:
             yield f"{kind} {name} exists on {here} but not on {there}"
         elif other != tensor:
-            yield f"{kind} {name} is {_describe(tensor)} on {here} but {_describe(other)} on {there}"
+            yield (
+                f"{kind} {name} is {_describe(tensor)} on {here} but {_describe(other)} on {there}"
+            )
     for name, tensor in theirs.items():
         if name not in ours:
             yield f"{tensor.kind.split()[-1]} {name} exists on {there} but not on {here}"

@@ -10,7 +10,7 @@ from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
 from ddpguard._diagnose.waits import Waits
 from ddpguard._finding import Finding, Location
 from ddpguard._ranks import name_ranks
-from ddpguard._record import facts, view
+from ddpguard._record import facts, sockets, view
 from ddpguard._record.facts import Rendezvous
 from ddpguard._record.view import Job, Rank
 
@@ -141,26 +141,20 @@ def _doomed(job: Job, waiting: list[Rank]) -> Iterator[Verdict]:
                 words.numbers(waiting),
                 _at_setup(waiting),
                 [
-                    f"under torchrun every rank is a client of the agent's store, which is on port {served}"
+                    "under torchrun every rank is a client of the agent's store, which is "
+                    f"on port {served}"
                 ],
                 "use init_method='env://', the default, and leave MASTER_PORT as torchrun sets it",
             )
         )
     hosts = setup_faults.number(environ.get("SLURM_STEP_NUM_NODES")) or 1
     is_slurms = all(_is_slurm_task(rank) for rank in waiting)
-    if (
-        hosts > 1
-        and is_slurms
-        and environ.get("SLURM_NTASKS") == str(waiting[0].identity.world_size)
-    ):
-        finding = _launch_suspicion(waiting)
-        if (
-            finding is not None
-            and _is_loopback(asked)
-            and max(map(_waited, waiting)) >= _SLOW_STARTERS
-        ):
-            if len(job.by_rank) < waiting[0].identity.world_size:
-                yield Verdict(finding)
+    size = waiting[0].identity.world_size
+    needs_other_hosts = hosts > 1 and is_slurms and environ.get("SLURM_NTASKS") == str(size)
+    is_waiting = len(job.by_rank) < size and max(map(_waited, waiting)) >= _SLOW_STARTERS
+    finding = _launch_suspicion(waiting)
+    if finding and needs_other_hosts and is_waiting and _is_loopback(asked):
+        yield Verdict(finding)
 
 
 def _is_slurm_task(rank: Rank) -> bool:
@@ -169,8 +163,7 @@ def _is_slurm_task(rank: Rank) -> bool:
 
 
 def _is_loopback(asked: Rendezvous) -> bool:
-    host = asked.values.get("host", "")
-    return host in ("localhost", "::1") or host.startswith("127.")
+    return sockets.is_loopback(asked.values.get("host", ""))
 
 
 def _launch_suspicion(waiting: list[Rank]) -> Finding | None:
@@ -189,7 +182,10 @@ def _launch_suspicion(waiting: list[Rank]) -> Finding | None:
         )
         fix = "set MASTER_ADDR to a name of rank 0's host that the other hosts can reach"
     elif all(map(_is_slurm_task, waiting)) and count("SLURM_NTASKS") not in (0, size):
-        summary = f"the world size is {size}, but SLURM started {count('SLURM_NTASKS')} tasks (SLURM_NTASKS)"
+        summary = (
+            f"the world size is {size}, but SLURM started {count('SLURM_NTASKS')} tasks "
+            "(SLURM_NTASKS)"
+        )
         fix = (
             "start one task per rank (--ntasks-per-node), or take the world size from SLURM_NTASKS"
         )
@@ -230,7 +226,10 @@ def _why_late(job: Job, waiting: list[Rank], seconds: float) -> Finding:
     arrived = {rank.rank for rank in job.ranks if rank.status.phase != facts.STARTING}
     missing = [number for number in range(min(size, 1 << 20)) if number not in arrived]
     names = words.numbers(waiting)
-    waited = f"{name_ranks(names)} {words.verb(names, 'has', 'have')} waited {words.duration(seconds)} in init_process_group"
+    waited = (
+        f"{name_ranks(names)} {words.verb(names, 'has', 'have')} waited "
+        f"{words.duration(seconds)} in init_process_group"
+    )
     address, here = setup_faults.endpoint(asked), _at_setup(waiting, "waits")
     starting = [number for number in missing if number in job.starting]
     if job.store_problem and 0 not in starting:
@@ -244,7 +243,8 @@ def _why_late(job: Job, waiting: list[Rank], seconds: float) -> Finding:
             [0] if 0 in missing and job.store_problem == "refused" else [],
             here,
             ["rank 0 serves the store, and has not been seen on this host" if 0 in missing else ""],
-            "check that MASTER_ADDR names rank 0's host, that rank 0 was started, and that the port is open",
+            "check that MASTER_ADDR names rank 0's host, that rank 0 was started, and that "
+            "the port is open",
         )
     if not missing:
         fix = "set GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME to an interface that all ranks reach"
@@ -263,11 +263,13 @@ def _why_late(job: Job, waiting: list[Rank], seconds: float) -> Finding:
     culprits = starting if starting and local < size else missing
     return suspicion or error(
         "rank-missing",
-        f"{name_ranks(culprits)} of {size} {words.verb(culprits, 'has', 'have')} not arrived; {waited}",
+        f"{name_ranks(culprits)} of {size} {words.verb(culprits, 'has', 'have')} not "
+        f"arrived; {waited}",
         culprits,
         words.locate_all((n, job.starting[n], "is still starting") for n in starting) + here,
         [
-            f"no process for {name_ranks(unseen)} has been seen on this host; some may be waiting on another"
+            f"no process for {name_ranks(unseen)} has been seen on this host; some may be "
+            "waiting on another"
             if unseen
             else ""
         ],

@@ -23,7 +23,8 @@ _NEEDED = {
     "store": ("rank", "world_size"),
 }
 _NO_BACKEND = re.compile(
-    r"built in|only supported with GPUs|Invalid backend|Unknown (c10d )?backend|not available|doesn't have",
+    r"built in|only supported with GPUs|Invalid backend|Unknown (c10d )?backend|"
+    r"not available|doesn't have",
     re.I,
 )
 _UNREACHABLE = re.compile(
@@ -104,10 +105,19 @@ def _values(rank: Rank, rendezvous: Rendezvous) -> Finding | None:
         if not is_env:
             fix = f"pass {' and '.join(names)}, or use env:// under torchrun"
         elif "OMPI_COMM_WORLD_RANK" in environ:
-            fix = "mpirun does not set them: copy OMPI_COMM_WORLD_RANK and _SIZE, and export the master's address and port; or use torchrun"
+            fix = (
+                "mpirun does not set them: copy OMPI_COMM_WORLD_RANK and _SIZE, and export the "
+                "master's address and port; or use torchrun"
+            )
         elif "SLURM_PROCID" in environ:
-            fix = "srun does not set them: copy SLURM_PROCID and SLURM_NTASKS, and export the master's address and port; or run torchrun under srun"
-        summary = f"{rendezvous.method}{'=' if rendezvous.method == 'store' else '://'} needs {', '.join(names)}, which {words.verb(names, 'is', 'are')} not set"
+            fix = (
+                "srun does not set them: copy SLURM_PROCID and SLURM_NTASKS, and export the "
+                "master's address and port; or run torchrun under srun"
+            )
+        summary = (
+            f"{rendezvous.method}{'=' if rendezvous.method == 'store' else '://'} needs "
+            f"{', '.join(names)}, which {words.verb(names, 'is', 'are')} not set"
+        )
         return _finding(rank, "launch-env-invalid", summary, [], fix)
     for name in ("rank", "world_size", "port"):
         value = number(values.get(name, "0"))
@@ -132,7 +142,8 @@ def _store(rank: Rank, rendezvous: Rendezvous) -> Finding | None:
             "port-in-use",
             f"port {rendezvous.values.get('port')} is taken by {rendezvous.port_owner}",
             ["rank 0 serves the store on this port"],
-            "choose another MASTER_PORT (torchrun: --master_port, or --standalone), or end that process",
+            "choose another MASTER_PORT (torchrun: --master_port, or --standalone), or end "
+            "that process",
         )
     if failure is not None and _UNREACHABLE.search(failure.message):
         return _finding(
@@ -140,6 +151,7 @@ def _store(rank: Rank, rendezvous: Rendezvous) -> Finding | None:
             "store-unreachable",
             f"the store at {endpoint(rendezvous)} could not be reached",
             [f"torch raised {words.exception(failure)}"],
-            "check that the address names rank 0's host, that rank 0 runs, and that the port is open",
+            "check that the address names rank 0's host, that rank 0 runs, and that the "
+            "port is open",
         )
     return None

@@ -143,7 +143,8 @@ def _frozen(frozen: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
         numbers,
         words.locate_all((r.rank, *losses.last_seen(r)) for r in frozen) + _wait_locations(waiters),
         [
-            f"process {process.pid} on {frozen[0].identity.host} is stopped, frozen or stuck in the kernel"
+            f"process {process.pid} on {frozen[0].identity.host} is stopped, frozen or "
+            "stuck in the kernel"
         ],
         f"resume it (`kill -CONT {process.pid}`) or detach the debugger; else check that host's "
         "memory, disks and `dmesg`",
@@ -156,7 +157,8 @@ def _is_loading(site: Site) -> bool:
 
 def _stalled(late: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
     numbers = words.numbers(late)
-    places, stacks, evidence = [], [], []
+    places: list[tuple[int, Site | None, str]] = []
+    stacks, evidence = [], []
     fix = (
         "if this work is meant to be slow, wrap it in ddpguard.section(name, timeout=...) and give "
         "the process group a timeout to match; if not, the stack shows where it hangs"
@@ -169,7 +171,10 @@ def _stalled(late: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
         if site is not None and _is_loading(site):
             places += [(r.rank, w.site, "in a DataLoader worker") for r in ranks for w in busy]
             evidence.append(f"{name} {words.verb(ranks, 'waits', 'wait')} for the DataLoader")
-            fix = "find what blocks the data set's read; DataLoader(timeout=...) turns it into an error"
+            fix = (
+                "find what blocks the data set's read; DataLoader(timeout=...) turns it "
+                "into an error"
+            )
         places += [(r.rank, site, "is here" if label == "last seen here" else label) for r in ranks]
         stacks += [
             words.stack(f"{name}, {thread.name}", thread.site) for thread in rank.stacks.threads
@@ -203,8 +208,8 @@ def _stalled(late: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
 def _is_idle(site: Site) -> bool:
     inner = [frame for frame in site.frames if not frame.user]
     has_no_task = any(frame.function == "_worker_loop" for frame in inner)
-    return (
-        not site.frames or (has_no_task and any(frame.file.endswith("queues.py") for frame in inner))
+    return not site.frames or (
+        has_no_task and any(frame.file.endswith("queues.py") for frame in inner)
     )
 
 
@@ -217,7 +222,8 @@ def _unseen(job: Job, waiters: list[Wait], seconds: float) -> Finding:
     if starting:
         return error(
             "rank-missing",
-            f"{name_ranks(starting)} did not reach init_process_group yet; {_waiting(waiters, seconds)}",
+            f"{name_ranks(starting)} did not reach init_process_group yet; "
+            f"{_waiting(waiters, seconds)}",
             starting,
             words.locate_all((n, job.starting[n], "is here") for n in starting)
             + _wait_locations(waiters),
@@ -244,7 +250,10 @@ def _transport(waiters: list[Wait], seconds: float) -> Finding:
     earlier = 0 if call.signature.op == view.NEW_GROUP else call.position - 1
     if earlier:
         note = f"{earlier} calls on this group succeeded before, so the set-up works"
-        fix = "look for a failed link, switch or GPU (`dmesg`, Xid errors), or a kernel that never ends"
+        fix = (
+            "look for a failed link, switch or GPU (`dmesg`, Xid errors), or a kernel "
+            "that never ends"
+        )
     elif call.channel.backend == "gloo":
         note = "this is the group's first call"
         fix = "set GLOO_SOCKET_IFNAME to an interface that all hosts reach, and check the firewall"

@@ -25,7 +25,20 @@ _MOST_USER_FRAMES, _MOST_LIBRARY_FRAMES, _LONGEST_TEXT = 16, 8, 120
 
 # When the program itself is an installed package, these are still not the user's code.
 FRAMEWORKS = frozenset(
-    ["torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torchmetrics", "accelerate", "transformers", "deepspeed", "mmengine", "mmcv", "tqdm"]
+    [
+        "torch",
+        "lightning",
+        "pytorch_lightning",
+        "lightning_fabric",
+        "lightning_utilities",
+        "torchmetrics",
+        "accelerate",
+        "transformers",
+        "deepspeed",
+        "mmengine",
+        "mmcv",
+        "tqdm",
+    ]
 )
 
 

@@ -14,7 +14,7 @@ from ddpguard._record import folders, supervision
 from ddpguard._record.writer import create_private
 
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-# It forks at once, so that it is no child of the rank's: scripts wait for, and kill, their children.
+# It forks at once, to be no child of the rank's: scripts wait for, and kill, their children.
 _PROGRAM = (
     "import os, sys; os.fork() and os._exit(0); sys.path.append(sys.argv[1]);"
     "from ddpguard._monitor.main import main; main(sys.argv[2])"

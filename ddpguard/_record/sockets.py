@@ -9,6 +9,10 @@ import os
 _LISTENING = "0A"
 
 
+def is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
+
+
 def listeners(port: int) -> set[str]:
     """The inodes of the listening sockets."""
     found = set()

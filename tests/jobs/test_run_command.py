@@ -1,0 +1,121 @@
+"""`ddpguard run` as a wrapper of any command."""
+
+import fcntl
+import os
+import pty
+import signal
+import subprocess
+import sys
+import termios
+
+import pytest
+from support.jobs import DDPGUARD
+
+WAITS = """
+import signal, sys, time
+count = []
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    signal.signal(number, lambda number, _: count.append(number))
+open("ready", "w").close()
+print("ready", flush=True)
+while not count:
+    time.sleep(0.01)
+time.sleep(0.5)
+open("signals", "w").write(repr(count))
+sys.exit(7)
+"""
+
+
+def python(jobs, source, env=None, **popen):
+    return jobs.command([*DDPGUARD, "run", "--", sys.executable, "-c", source], env, **popen)
+
+
+@pytest.mark.parametrize(
+    ("source", "status"), [("", 0), ("exit(9)", 9), ("import os; os.kill(os.getpid(), 9)", 137)]
+)
+def test_the_exit_status_passes_through(jobs, source, status):
+    job = python(jobs, source).wait()
+    assert (job.status, job.output) == (status, "")
+    assert not (jobs.folder / "ddpguard-runs").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_signals_are_forwarded(jobs, number):
+    job = python(jobs, WAITS).wait_for("ready")
+    job.process.send_signal(number)
+    assert job.wait().status == 7
+    assert (jobs.folder / "signals").read_text() == f"[{int(number)}]"
+
+
+def test_the_command_keeps_the_terminal_and_gets_ctrl_c_once(jobs):
+    ours, theirs = pty.openpty()
+    source = "import sys; assert sys.stderr.isatty() and sys.stdin.isatty()\n" + WAITS
+    job = python(
+        jobs,
+        source,
+        stdin=theirs,
+        stderr=theirs,
+        start_new_session=True,
+        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+    ).wait_for("ready")
+    os.write(ours, b"\x03")
+    assert job.wait().status == 7
+    assert (jobs.folder / "signals").read_text() == "[2]"
+    os.close(ours), os.close(theirs)
+
+
+def test_stdin_and_the_users_sitecustomize_are_kept(jobs):
+    (jobs.folder / "site").mkdir()
+    (jobs.folder / "site" / "sitecustomize.py").write_text("MARK = 'mine'")
+    path = os.pathsep.join(filter(None, [str(jobs.folder / "site"), os.getenv("PYTHONPATH")]))
+    source = "import sitecustomize; print(sitecustomize.MARK, input())"
+    job = python(jobs, source, {"PYTHONPATH": path}, stdin=subprocess.PIPE)
+    job.process.communicate(b"typed\n")
+    assert job.wait().output == "mine typed\n"
+
+
+def test_a_failed_command_leaves_no_process(jobs):
+    job = jobs.command([*DDPGUARD, "run", "--", "sh", "-c", "setsid sleep 999 & exit 4"]).wait()
+    assert (job.status, job.processes()) == (4, [])
+
+
+def test_the_verdict_comes_last_under_a_shell_script_that_hides_the_failure(jobs):
+    jobs.run("dist.barrier() if start() else dist.broadcast(torch.ones(1), 1)", 1, mode="bare")
+    line = f"{sys.executable} -m torch.distributed.run --nproc_per_node=2 --master_port=$MASTER_PORT train.py; echo over"
+    job = jobs.command([*DDPGUARD, "run", "--", "sh", "-c", line]).wait()
+    job.verdict("collective-mismatch")
+    assert job.output.splitlines()[-1].startswith("  report: ddpguard-runs/")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_user_who_ends_the_job_is_told_where_the_ranks_were(jobs, number):
+    job = jobs.start(
+        """
+        rank = start()
+        dist.barrier()
+        say("running")
+        while True:
+            dist.all_reduce(torch.ones(1))
+            time.sleep(0.01)
+        """,
+        launcher="run",
+    ).wait_for("running", 2)
+    job.process.send_signal(number)
+    assert job.wait().status != 0
+    assert job.report().findings == []
+    assert "no rank is to blame" in job.output and "train.py:" in job.output
+
+
+def test_the_guard_outlives_its_supervisor(jobs):
+    job = jobs.start(
+        """
+        rank = start()
+        say("running")
+        wait_for_file("go")
+        dist.barrier() if rank else dist.broadcast(torch.ones(1), 1)
+        """
+    ).wait_for("running", 2)
+    job.process.kill()
+    job.process.wait()
+    (jobs.folder / "go").touch()
+    job.wait().verdict("collective-mismatch")

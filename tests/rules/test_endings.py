@@ -1,0 +1,81 @@
+import pytest
+from support.records import NOW, found, site, told, verdicts, world
+
+from ddpguard._record import facts, view
+
+
+def test_connection_errors_and_sigterm_are_effects():
+    ranks = world(3)
+    ranks[0].call(state=view.FAILED).raises("RuntimeError", "reset", ago=4.5, from_backend=True)
+    ranks[1].raises("KeyError")
+    ranks[2].dies("SIGTERM", ago=3.9)
+    assert found(ranks) == [("error", "rank-raised", [1])]
+
+
+def test_a_connection_error_of_the_scripts_own_is_a_cause():
+    first, second = world(2)
+    first.raises("ConnectionResetError", "Connection reset by peer")
+    assert verdicts([first, second.waits()])[0].finding.confidence == "proven"
+
+
+def test_ranks_that_raise_alike_are_folded():
+    assert "ranks 0-3 raised ValueError: bad" in told([rank.raises() for rank in world(4)])
+
+
+def test_the_out_of_memory_killer_is_named():
+    first, second = world(2)
+    first.dies("SIGKILL", out_of_memory="oom_kill in memory.events")
+    assert "out-of-memory killer" in told([first, second.waits()])
+
+
+def test_survivors_are_stopped_only_if_they_wait():
+    first, second = world(2)
+    first.dies("SIGSEGV")
+    assert not verdicts([first, second.call(state=view.FAILED)])[0].stops
+    assert verdicts([first, second.waits()])[0].stops
+
+
+@pytest.mark.parametrize("signal", ["SIGTERM", "SIGKILL"])
+def test_nobody_is_blamed_when_all_are_ended_together(signal):
+    ranks = [rank.dies(signal, ago=4 + rank.rank / 100) for rank in world(4)]
+    ranks[0].waits()
+    assert found(ranks) == []
+
+
+def test_nobody_is_blamed_for_ctrl_c_or_for_leaving_from_a_signal_handler():
+    first, second = world(2)
+    second.call(state=view.FAILED).raises("RuntimeError", ago=3.9, from_backend=True)
+    assert found([first.raises("KeyboardInterrupt"), second]) == []
+    first.status.uncaught, first.status.exit = None, facts.Exit(NOW - 4, 0, site(3), on_signal=True)
+    assert found([first, second]) == []
+
+
+def test_a_rank_may_leave_after_the_last_call_but_not_before():
+    ranks = [rank.call() for rank in world(3)]
+    ranks[1].exits(at=site(30, (29, "if is_done")))
+    assert found(ranks) == []
+    ranks[0].waits(), ranks[2].waits()
+    assert found(ranks) == [("error", "rank-exited", [1])]
+
+
+def test_a_listening_thread_may_outlast_its_peer():
+    first, second = world(2)
+    assert found([first.exits(), second.receives(0, view.FAILED, flags=view.SIDE_THREAD)]) == []
+
+
+def test_a_failing_exit_is_the_cause_when_the_launcher_then_ends_the_others():
+    first, second = world(2)
+    assert found([first.exits(3), second.dies("SIGTERM", ago=3.9)]) == [
+        ("error", "rank-exited", [0])
+    ]
+    assert found([rank.exits(3) for rank in world(2)]) == []
+
+
+def test_killing_a_rank_that_is_no_longer_needed_is_a_warning():
+    first, second = world(2)
+    assert found([first.exits(), second.dies("SIGKILL", ago=2)]) == [("warning", "rank-died", [1])]
+
+
+def test_an_ignored_fault_does_not_come_back_as_its_effects():
+    first, second = world(2)
+    assert found([first.raises(), second.waits()], ignore=("rank-raised",)) == []

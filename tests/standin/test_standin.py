@@ -1,0 +1,100 @@
+"""The device rules against a real CUDA build of torch, on the fake driver in this folder."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.jobs import DDPGUARD, free_port
+from support.versions import TORCH
+
+pytestmark = pytest.mark.standin
+EXAMPLES = Path(__file__).parents[2] / "examples" / "reports"
+
+
+@pytest.fixture(scope="session")
+def gpus(tmp_path_factory):
+    """Gives the environment of a host with that many GPUs."""
+    folder = tmp_path_factory.mktemp("driver")
+    library, source = folder / "libcuda.so.1", Path(__file__).with_name("driver.c")
+    build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source]
+    subprocess.run(build, check=True, timeout=120)
+    (folder / "libnvidia-ml.so.1").symlink_to(library)
+    base = {"LD_PRELOAD": library, "LD_LIBRARY_PATH": folder, "CUDA_VISIBLE_DEVICES": None}
+    return lambda count, **more: {**base, "FAKE_GPUS": count, **more}
+
+
+def example(jobs, name, env, ranks=0):
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc_per_node={ranks}",
+        f"--master_port={free_port()}",
+    ]
+    command = [sys.executable, *(torchrun if ranks else []), EXAMPLES / name]
+    return jobs.command([*DDPGUARD, "run", "--", *command], env, EXAMPLES / name).wait()
+
+
+def test_the_fork_example(jobs, gpus):
+    example(jobs, "fork_after_cuda.py", gpus(2)).verdict("cuda-before-fork", None, "spawn")
+
+
+def test_the_visibility_example(jobs, gpus):
+    job = example(jobs, "visibility_set_late.py", gpus(4))
+    if TORCH <= (2, 3):
+        job.verdict("visible-devices-changed", [0], "device < num_gpus")
+    else:
+        job.warning("visible-devices-changed", [0])
+        assert "Fake GPU 0" in job.output
+
+
+def test_the_local_rank_example(jobs, gpus):
+    job = example(jobs, "all_ranks_on_gpu_0.py", gpus(2), ranks=2)
+    job.verdict("device-shared", [0, 1], "LOCAL_RANK=1", "GPU-fa4e0000")
+
+
+def test_the_too_few_gpus_example(jobs, gpus):
+    job = example(jobs, "too_few_gpus.py", gpus(1, CUDA_VISIBLE_DEVICES="0,1"), ranks=2)
+    job.verdict("too-few-devices", None, "CUDA_VISIBLE_DEVICES is '0,1'")
+
+
+@pytest.mark.parametrize("mode", ["run", "api"])
+def test_another_library_starts_the_driver(jobs, gpus, mode):
+    jobs.run(
+        """
+        import ctypes
+
+        def work(rank):
+            start("nccl", rank=0, world_size=1)
+            dist.barrier()
+
+        ctypes.CDLL("libcuda.so.1").cuInit(0)
+        torch.multiprocessing.start_processes(work, start_method="fork")  # here
+        """,
+        mode=mode,
+        launcher="python",
+        env=gpus(1),
+    ).verdict("cuda-before-fork", [0])
+
+
+def test_correct_uses_stay_quiet(jobs, gpus):
+    job = jobs.run(
+        """
+        import subprocess
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["RANK"]  # after the import, before any use
+        start("nccl")
+        torch.cuda.set_device(0)
+        say(torch.cuda.get_device_name(0))
+        list(torch.utils.data.DataLoader(range(4), num_workers=1))  # it forks after CUDA
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # for a child
+        subprocess.run(["true"])
+        """,
+        env=gpus(2),
+    )
+    assert (job.status, job.report().findings) == (0, [])
+    assert "Fake GPU 0" in job.output and "Fake GPU 1" in job.output
+
+
+def test_a_gpu_that_is_nearly_full(jobs, gpus):
+    source = "torch.cuda.set_device(0)  # here\nstart('nccl')"
+    jobs.run(source, 1, env=gpus(1, FAKE_USED_GIB=78)).warning("device-memory-low", [0], "78.0 GiB")

@@ -1,0 +1,29 @@
+"""Runs a script as N ranks that nobody stops, like a shell loop. It forks, to import torch once.
+
+usage: launcher.py '[{"RANK": 0}, ...]' SCRIPT
+"""
+
+import contextlib
+import json
+import os
+import runpy
+import sys
+
+import torch
+
+environments, script = json.loads(sys.argv[1]), sys.argv[2]
+with open(script) as file, contextlib.suppress(ImportError):
+    if "build(" in file.read().partition("# test\n")[2]:
+        import torch._dynamo  # noqa: F401 - optimizers import it, which takes a second
+
+children = []
+for environment in environments:
+    pid = os.fork()
+    if pid == 0:
+        os.environ.update({name: str(value) for name, value in environment.items()})
+        sys.argv = sys.argv[2:]
+        runpy.run_path(script, run_name="__main__")
+        break
+    children.append(pid)
+else:
+    sys.exit(1 if any([os.waitpid(pid, 0)[1] for pid in children]) else 0)  # noqa: C419

@@ -1,0 +1,56 @@
+"""What every test script starts with."""
+
+import atexit
+import hashlib
+import os
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+# Unguarded too, gloo can abort when the interpreter exits right after a collective.
+atexit.register(time.sleep, 0.2)
+
+
+def start(backend="gloo", **arguments):
+    if os.environ.get("TEST_MODE") == "api":
+        import ddpguard
+
+        ddpguard.init_process_group(backend, **arguments)
+    else:
+        dist.init_process_group(backend, **arguments)
+    torch.manual_seed(dist.get_rank())
+    return dist.get_rank()
+
+
+def build(net=None, **options):
+    net = net or nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+    model = nn.parallel.DistributedDataParallel(net, **options)
+    return model, torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def step(model, optimizer):
+    loss = model(torch.randn(4, 4, device=next(model.parameters()).device)).pow(2).mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def say(text):
+    os.write(1, f"{text}\n".encode())
+
+
+def result(*tensors):
+    say("RESULT " + hashlib.sha1(repr([t.tolist() for t in tensors]).encode()).hexdigest())
+
+
+def signal_file(name):
+    with open(name, "w"):
+        pass
+
+
+def wait_for_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.02)

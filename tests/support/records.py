@@ -1,0 +1,136 @@
+"""Builds plain records, so that the rules can be tested without processes."""
+
+from ddpguard._diagnose import engine
+from ddpguard._ranks import fold
+from ddpguard._record import facts, view
+from ddpguard._settings import Settings
+
+NOW = 100_000.0
+GIB = 1 << 30
+ALL_REDUCE = view.Signature("all_reduce", "float32", 4, "SUM", None, (4,))
+BARRIER = view.Signature("barrier")
+GRADIENTS = view.Signature(view.DDP_GRADIENTS, elements=10)
+
+
+def site(line, *blocks, text="work()"):
+    around = tuple(facts.Block(number, header) for number, header in blocks)
+    return facts.Site((facts.Frame("train.py", line, "main", True, text, around),))
+
+
+def channel(members, name="0", backend="gloo", timeout=1800.0):
+    ranks = fold(list(members))
+    return facts.Channel(
+        f"{name}|{ranks}|{backend}", name, ranks, backend, backend != "gloo", timeout
+    )
+
+
+def messages(group, source, target, tag=0):
+    ends = {
+        "key": f"{group.key}|{source}>{target}|{tag}",
+        "source": source,
+        "target": target,
+        "tag": tag,
+    }
+    return facts.Channel(**{**vars(group), **ends})
+
+
+class Rank(view.Rank):
+    def __init__(self, number, size, **environ):
+        identity = facts.Identity(
+            number, size, "node", facts.Process(100 + number, 1), {"torch": "2.13.0"}, environ
+        )
+        super().__init__(identity, facts.Status(facts.READY), now=NOW, heartbeat=NOW)
+        self.world, self._digests = channel(range(size)), {}
+
+    def call(self, signature=ALL_REDUCE, state=view.DONE, on=None, ago=5.0, at=None, **fields):
+        on = on or self.world
+        position = self.positions[on.key] = self.positions.get(on.key, 0) + 1
+        digest = self._digests.get(on.key, 0)
+        self._digests[on.key] = view.extend_digest(digest, view.fingerprint(signature))
+        self.total_calls += 1
+        fields = {"awaited_after": self.total_calls, "step": self.step, **fields}
+        self.calls.append(
+            view.Call(
+                on,
+                position,
+                signature,
+                state,
+                self.total_calls,
+                digest,
+                at or site(10),
+                NOW - ago,
+                **fields,
+            )
+        )
+        return self
+
+    def waits(self, signature=ALL_REDUCE, **fields):
+        return self.call(signature, view.BLOCKED, **fields)
+
+    def queues(self, signature=ALL_REDUCE, **fields):
+        return self.call(signature, view.QUEUED, **fields)
+
+    def sends(self, target, state=view.BLOCKED, elements=4, group=None, tag=0, **fields):
+        on = messages(group or self.world, self.rank, target, tag)
+        return self.call(view.Signature("send", "float32", elements), state, on, **fields)
+
+    def receives(self, source, state=view.BLOCKED, elements=4, group=None, tag=0, **fields):
+        on = messages(group or self.world, source, self.rank, tag)
+        return self.call(view.Signature("recv", "float32", elements), state, on, **fields)
+
+    def exits(self, status=0, ago=4.0, at=None):
+        self.status.exit = facts.Exit(NOW - ago, status, at)
+        self.process, self.death = view.GONE, view.Death(NOW - ago, status=status)
+        return self
+
+    def raises(self, kind="ValueError", message="bad", ago=4.0, from_backend=False):
+        self.status.uncaught = facts.Raised(kind, message, site(20), NOW - ago, from_backend)
+        return self.exits(1, ago)
+
+    def dies(self, signal, ago=4.0, **fields):
+        self.process, self.death = view.GONE, view.Death(NOW - ago, signal, **fields)
+        self.terminated_at = NOW - ago if signal == "SIGTERM" else None
+        return self
+
+    def sets_up(self, ago=5.0, backend="gloo", phase=facts.SETUP, host="10.0.0.1", **fields):
+        place = {
+            "rank": str(self.rank),
+            "world_size": str(self.identity.world_size),
+            "host": host,
+            "port": "29500",
+        }
+        fields = {"values": place, "timeout": 1800.0, **fields}
+        self.status.phase = phase
+        self.status.rendezvous = facts.Rendezvous(NOW - ago, site(5), backend, **fields)
+        return self
+
+    def sees(self, count, visible=None, used=0):
+        gpus = tuple(facts.Gpu(n, f"GPU-{n}abcdef", "H100", 80 * GIB, used) for n in range(count))
+        self.status.devices.gpus, self.status.devices.visible = gpus, visible
+        self.status.devices.unused_so_far = True
+        return self
+
+    def places(self, ordinal, **fields):
+        self.status.devices.placements.append(
+            facts.Placement(ordinal, ".cuda()", site(7), **fields)
+        )
+        return self
+
+
+def world(size):
+    return [Rank(number, size) for number in range(size)]
+
+
+def verdicts(ranks, job=None, **settings):
+    return engine.diagnose(view.Job(list(ranks), Settings(**settings), **(job or {})))
+
+
+def found(ranks, job=None, **settings):
+    """(severity, code, culprits) of each ripe verdict."""
+    ripe = [verdict.finding for verdict in verdicts(ranks, job, **settings) if verdict.ripe]
+    return [(finding.severity, finding.code, finding.culprit_ranks) for finding in ripe]
+
+
+def told(ranks, job=None, **settings):
+    finding = verdicts(ranks, job, **settings)[0].finding
+    return " ".join([finding.summary, *finding.evidence, finding.fix])

@@ -1,0 +1,47 @@
+import random
+from datetime import timedelta
+
+import pytest
+
+import ddpguard
+from ddpguard import _ranks, _settings
+
+
+@pytest.mark.parametrize(
+    ("value", "seconds"),
+    [(90, 90), ("90s", 90), ("5m", 300), (" 1.5H ", 5400), (timedelta(minutes=2), 120)],
+)
+def test_times(value, seconds):
+    assert _settings.parse("timeout", value) == seconds
+
+
+def test_keywords_win_over_variables():
+    settings = _settings.resolve({"timeout": 5}, {"DDPGUARD_TIMEOUT": "9", "DDPGUARD_STRICT": "1"})
+    assert (settings.timeout, settings.strict, settings.warn_after) == (5, True, 60)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "environ", "message"),
+    [
+        ({"timout": 1}, {}, "did you mean timeout"),
+        ({"timeout": -1}, {}, "above zero"),
+        ({}, {"DDPGUARD_ON_ERROR": "halt"}, "DDPGUARD_ON_ERROR='halt': expected stop or report"),
+        ({"ignore": ["dedlock"]}, {}, "did you mean deadlock"),
+    ],
+)
+def test_a_wrong_setting_is_named(keywords, environ, message):
+    with pytest.raises(ddpguard.SettingsError, match=message):
+        _settings.resolve(keywords, environ)
+
+
+def test_disable_wins_over_everything():
+    assert _settings.resolve({"timeout": "never"}, {"DDPGUARD_DISABLE": "1"}).disable
+
+
+def test_folded_ranks_unfold_to_themselves():
+    rng = random.Random(0)
+    for _ in range(300):
+        ranks = rng.sample(range(40), rng.randrange(1, 30))
+        for order in (ranks, sorted(ranks)):
+            assert list(_ranks.unfold(_ranks.fold(order))) == order
+    assert _ranks.name_ranks([5, 0, 1, 2]) == "ranks 0-2, 5"
