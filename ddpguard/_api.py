@@ -19,8 +19,10 @@ def install(**settings: Any) -> None:
         SettingsError: a keyword or a `DDPGUARD_*` variable is wrong.
     """
     from ddpguard._capture import hooks
+    from ddpguard.integrations import _frameworks
 
     hooks.install(settings)
+    _frameworks.follow()
 
 
 def init_process_group(*args: Any, **kwargs: Any) -> None:

@@ -19,6 +19,7 @@ CODES = LATENESS_CODES | {
     "group-timeout-shorter",
     "launch-env-invalid",
     "local-rank-ignored",
+    "loss-keys-differ",
     "model-mismatch",
     "port-in-use",
     "rank-died",

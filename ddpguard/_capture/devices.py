@@ -186,6 +186,9 @@ def install(open_record: Any) -> None:
     if not (torch.version.cuda or torch.version.hip):
         return
     patch(torch.cuda, "set_device", _placing("set_device", 0))
+    patch(
+        getattr(torch, "accelerator", object), "set_device_index", _placing("set_device_index", 0)
+    )
     patch(torch.nn.Module, "cuda", _placing(".cuda()", 1))
     patch(torch.nn.Module, "to", _placing(".to()", 1))
     patch(type(os.environ), "__setitem__", before(_before_write))

@@ -55,13 +55,18 @@ def _request(code: Any) -> None:
     if is_launcher and (ending.asked or error is None):
         ending.asked = ending.asked or facts.Exit(time.monotonic(), _status(code))
         return
-    is_real = isinstance(error, Exception) and not isinstance(error, raised.CONTROL_FLOW)
+    is_real = not isinstance(error, (SystemExit, *raised.CONTROL_FLOW))
     handling = raised.describe(error) if error and is_real else None
     if is_launcher:  # torch's spawn catches the exception to pass it to the parent
         ending.uncaught = handling
     handlers = signal_handler_codes()
     on_signal = any(frame.f_code in handlers for frame, _ in traceback.walk_stack(sys._getframe()))
     ending.asked = facts.Exit(time.monotonic(), _status(code), sites.here(), handling, on_signal)
+
+
+def under_way() -> facts.Exit | None:
+    """The exit that the script asked for, once its exit handlers are running."""
+    return None if threading.main_thread().is_alive() else _ending.of_this_process().asked
 
 
 @safely

@@ -104,6 +104,15 @@ def adopt_known_groups() -> None:
             callback(type(group))
 
 
+def note_earlier_calls() -> None:
+    """For groups that are older than the guard. The counts only show whether ranks are aligned."""
+    for group in torch_access.known_groups()[:256]:
+        described = torch_access.describe_group(group)
+        if described is not None:
+            key = f"{described[0]}|{fold(described[1])}"
+            guard.status.adopted[key] = torch_access.calls_so_far(group)
+
+
 def _begin_creation(recorder: Recorder, name: str, ranks: list[int], limit: Any) -> Ticket | None:
     timeout = limit.total_seconds() if limit else None
     members = fold(ranks)

@@ -71,6 +71,7 @@ def _hook_torch(torch: Any) -> None:
     when_imported("argparse", safely(flags.install))
     when_imported("torch._dynamo", safely(torch_access.hide_from_compiler))
     if torch.distributed.is_initialized():
+        groups.note_earlier_calls()
         lifecycle.after_setup()
     elif guard.status.phase == facts.STARTING:
         probing.publish_starting_rank()

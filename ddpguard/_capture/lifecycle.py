@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 import sys
+import threading
 import time
 from typing import Any
 
 from ddpguard._capture import (
     attempt,
     devices,
+    exits,
     functional,
     groups,
     launch,
@@ -116,10 +118,11 @@ def _before_leaving(group: Any = None) -> bool:
     error = raised.that_ended_the_script() or sys.exc_info()[1]
     is_real = error is not None and not isinstance(error, raised.CONTROL_FLOW)
     handling = raised.describe(error) if error and is_real else None
-    guard.status.leaving = facts.Exit(time.monotonic(), None, sites.here(), handling)
+    leaving = facts.Exit(time.monotonic(), None, sites.here(), handling)
+    guard.status.leaving = exits.under_way() or leaving
     guard.post_status()
     verdict = guard.ask_for_verdict()
-    if verdict is not None and error is None:
+    if verdict is not None and error is None and threading.main_thread().is_alive():
         raise FindingError(verdict)
     return True
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ddpguard._capture import probing, torch_access
+from ddpguard._capture import context, probing, torch_access
 from ddpguard._capture.guard import guard, safely
 from ddpguard._capture.patching import before, patch
 
@@ -23,9 +23,7 @@ def _before_optimizer(*_: Any, **__: Any) -> None:
 
 @safely
 def _before_epoch(_: Any, epoch: Any = None) -> None:
-    recorder = guard.recorder
-    if recorder and not recorder.adapter_counts and isinstance(epoch, int) and 0 <= epoch < 1 << 31:
-        recorder.epoch = epoch
+    context.set_epoch(epoch)
 
 
 @safely

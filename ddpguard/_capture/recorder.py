@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from types import FrameType
-from typing import Any, Callable
+from typing import Any
 
 from ddpguard._capture import raised
 from ddpguard._capture.guard import guard
@@ -94,7 +94,6 @@ class Recorder:
         self.forwards: dict[int, int] = {}  # by reducer; the highest count is the step
         self.adapter_counts = False  # a framework says what the step is
         self.flags = 0  # given to every call
-        self.label: Callable[[FrameType | None], str] | None = None  # an adapter's name for a call
         self.latest: Ticket | None = None
         self.groups: dict[int, Any] = {}
         self._streams: dict[str, Stream] = {}
@@ -173,7 +172,7 @@ class Recorder:
         return ticket
 
     def site(self, frame: FrameType | None) -> int:
-        return self.sites.number(frame, self.label(frame) if self.label else "")
+        return self.sites.number(frame)
 
     def _note_exception(self, error: BaseException | None) -> int:
         ending = raised.that_ended_the_script()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import sys
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-from ddpguard._capture import torch_access
+from ddpguard._capture import context, torch_access
 from ddpguard._record import frames
 from ddpguard._record.facts import Note, Site
 from ddpguard._record.writer import RecordWriter
@@ -43,63 +43,66 @@ def _module_name(modules: list[Any]) -> str:
     return ""
 
 
+class _Chain(NamedTuple):
+    number: int
+    module_depth: int = -1
+    role_depth: int = -1
+    describe: context.Describe | None = None
+
+
+def _frame_at(frame: Any, depth: int) -> FrameType:
+    for _ in range(depth):
+        frame = frame.f_back
+    found: FrameType = frame
+    return found
+
+
 class Sites:
     def __init__(self, writer: RecordWriter) -> None:
         self._writer = writer
-        self._chains: dict[tuple[int, ...], tuple[int, int]] = {}  # number, depth of a module
-        self._variants: dict[tuple[int, int], int] = {}
+        self._chains: dict[tuple[int, ...], _Chain] = {}
+        self._variants: dict[tuple[object, ...], int] = {}
         self._numbers: dict[Site, int] = {}
         self._codes: dict[int, Any] = {}  # kept alive, since chains name them by address
         self._count = 0
 
-    def number(self, start: FrameType | None, label: str = "") -> int:
-        """0 once the record has no room for more. `label` stands in for a module's name."""
+    def number(self, start: FrameType | None) -> int:
+        """0 once the record has no room for more."""
         steps = []
         frame = start
         while frame is not None:
-            steps.append(id(frame.f_code) + (frame.f_lasti << 48))
+            steps.append(id(frame.f_code))
+            steps.append(frame.f_lasti)
             frame = frame.f_back
         key = tuple(steps)
-        number, depth = self._chains.get(key) or self._add_chain(key, start)
-        if label and number:
-            variant = (number, hash(label))
-            return self._variants.get(variant) or self._add_variant(variant, label)
-        if depth < 0:
+        number, module_depth, role_depth, describe = self._chains.get(key) or self._add(key, start)
+        if module_depth < 0 and describe is None:
             return number
-        # One chain serves every layer of a stack of like modules.
-        module_frame: Any = start
-        for _ in range(depth):
-            module_frame = module_frame.f_back
-        variant = (number, id(module_frame.f_locals["self"]))
-        return self._variants.get(variant) or self._add_variant(variant, start)
+        # One chain serves every layer of a stack of like modules, and every logged metric.
+        module = _frame_at(start, module_depth).f_locals["self"] if module_depth >= 0 else None
+        role = describe and context.role_of(describe, _frame_at(start, role_depth))
+        variant = (number, id(module), role and role.name)
+        if variant not in self._variants and len(self._variants) < 4 * _MOST_CHAINS:
+            name = "" if module is None else _module_name([found for _, found in _modules(start)])
+            note = Note(base=number, site=Site(module=name[:160], role=role))
+            self._variants[variant] = (self._note(note) if name or role else 0) or number
+        return self._variants.get(variant, number)
 
-    def _add_chain(self, key: tuple[int, ...], start: FrameType | None) -> tuple[int, int]:
+    def _add(self, key: tuple[int, ...], start: FrameType | None) -> _Chain:
         if len(self._chains) >= _MOST_CHAINS:
-            return 0, -1
-        site = frames.to_site(frames.walk(start))
+            return _Chain(0)
+        stack = list(frames.walk(start))
+        site = dataclasses.replace(frames.to_site(stack), hook=context.running_hook(stack))
         number = self._numbers[site] = self._numbers.get(site) or self._note(Note(site=site))
-        modules = _modules(start) if number else []
-        self._chains[key] = number, modules[0][0] if modules else -1
+        modules = _modules(start)
+        chain = _Chain(number, modules[0][0] if modules else -1, *context.find_role(stack))
+        self._chains[key] = chain if number else _Chain(0)
         while start is not None:
             self._codes[id(start.f_code)] = start.f_code
             start = start.f_back
         return self._chains[key]
 
-    def _add_variant(self, variant: tuple[int, int], source: FrameType | str | None) -> int:
-        number = variant[0]
-        if len(self._variants) >= 4 * _MOST_CHAINS:
-            return number
-        if not isinstance(source, str):
-            source = _module_name([module for _, module in _modules(source)])
-        named = self._note(Note(base=number, site=Site(module=source[:160]))) if source else 0
-        self._variants[variant] = named or number
-        return named or number
-
     def _note(self, note: Note) -> int:
         self._count += 1
-        number = self._count
-        return (
-            number
-            if self._writer.note(dataclasses.replace(note, id=number), _SHARE_OF_NOTES)
-            else 0
-        )
+        note = dataclasses.replace(note, id=self._count)
+        return note.id if self._writer.note(note, _SHARE_OF_NOTES) else 0

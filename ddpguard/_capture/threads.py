@@ -40,6 +40,10 @@ _HARMLESS = frozenset(
         "coverage",
         "pytest_timeout",
         "filelock",
+        "lightning",
+        "pytorch_lightning",
+        "lightning_fabric",
+        "huggingface_hub",
     ]
 ) | {frames.STDLIB, frames.OWN}
 _RUNS_CALLBACKS = ("/asyncio/", "/socketserver.py", "/sched.py")

@@ -210,3 +210,9 @@ def cached_device_count() -> int | None:
 
 def default_store() -> Any:
     return c10d()._get_default_store()
+
+
+def calls_so_far(group: Any) -> int:
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return int(group._get_sequence_number_for_group())
+    return 0

@@ -55,6 +55,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     report.add_argument("--json", action="store_true", help="print JSON")
 
+    patch = commands.add_parser("patch", help="add the guard to training scripts")
+    patch.add_argument("files", nargs="+", metavar="FILE")
+    patch.add_argument("--write", action="store_true", help="apply the diff, besides printing it")
+    patch.add_argument("--revert", action="store_true", help="take an earlier patch out again")
+    patch.add_argument(
+        "--guard-only", action="store_true", help="leave a --local_rank argument as it is"
+    )
+
     doctor = commands.add_parser("doctor", help="check this machine before a job")
     doctor.add_argument("--json", action="store_true", help="print JSON")
     doctor.add_argument(
@@ -82,6 +90,10 @@ def _dispatch(arguments: argparse.Namespace) -> int:
                 "no command given; try `ddpguard run -- torchrun --nproc_per_node=2 train.py`"
             )
         return run.run(command, _flags(arguments))
+    if arguments.action == "patch":
+        from ddpguard._cli import patch
+
+        return patch.main(arguments.files, arguments.write, arguments.revert, arguments.guard_only)
     if arguments.action == "doctor":
         from ddpguard._doctor import doctor
 

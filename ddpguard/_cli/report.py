@@ -70,9 +70,9 @@ def build(path: str | None) -> present.Report:
             earlier = summaries[rank.rank].collectives if rank.rank in summaries else 0
             summaries[rank.rank] = present.summarise(rank, earlier)
     if not summaries and not findings:
-        raise RunFolderError(
-            report.notes[0] if report.notes else f"{folder} holds no rank's record"
-        )
+        if report.notes:
+            raise RunFolderError(report.notes[0])
+        report.notes.append("no process of this run is on record as setting up a process group")
     alike = words.grouped(findings, lambda f: (f.code, tuple(f.culprit_ranks), f.severity))
     failed = {key[:2] for key in alike if key[2] == ERROR}
     kept = [same[0] for key, same in alike.items() if key[2] == ERROR or key[:2] not in failed]

@@ -50,7 +50,13 @@ def run(command: list[str], flags: dict[str, Any]) -> int:
         root = os.path.abspath(folders.DEFAULT_ROOT)
         supervisor = supervision.Supervisor(processes.current(), sys.executable, root, inbox.name)
         values = {**flags, "dir": settings.dir} if settings.dir else flags
-        status = _supervise(command, _environment(supervisor, values), Relay(supervisor, log))
+        relay = Relay(supervisor, log)
+        status = _supervise(command, _environment(supervisor, values), relay)
+    if not relay.attempts:  # or `report` would show an earlier run
+        with contextlib.suppress(OSError):
+            folders.new_attempt(
+                settings.dir or folders.new_run_folder(root), folders.describe_attempt()
+            )
     return 128 - status if status < 0 else status
 
 

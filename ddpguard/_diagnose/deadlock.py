@@ -13,6 +13,7 @@ from ddpguard._record import view
 from ddpguard._record.view import Rank
 
 STABLE_AFTER = 0.5  # the ranks are not read at one instant, and a call may be about to return
+_QUICKLY_SENT = 1 << 16
 
 
 def _is_stable(wait: Wait) -> bool:
@@ -20,7 +21,9 @@ def _is_stable(wait: Wait) -> bool:
     rank = wait.rank
     began = max(wait.call.at, rank.progress_at if wait.call.state == view.QUEUED else 0.0)
     latest = max(call.at for call in rank.calls)
-    is_bounded = wait.call.flags & view.BOUNDED
+    # A large transfer that may do without the absent ranks could simply be under way.
+    is_slow = wait.meeting.any_will_do and (wait.call.signature.elements or 0) > _QUICKLY_SENT
+    is_bounded = wait.call.flags & view.BOUNDED or (is_slow and wait.call.channel.target is None)
     return (
         not is_bounded
         and rank.heartbeat

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ddpguard._diagnose import causes, endings, losses, mismatch, words
+from ddpguard._diagnose import causes, endings, losses, mismatch, shifts, words
 from ddpguard._diagnose.verdict import PATIENCE, Verdict, error
 from ddpguard._diagnose.waits import Wait, Waits
 from ddpguard._finding import Finding
@@ -69,9 +69,10 @@ def _how(rank: Rank) -> tuple[str, facts.Site | None, str]:
     """What it did, where, and that place's label."""
     status, code = rank.status, endings.exit_status(rank)
     with_status = "" if code is None else f" with status {code}"
-    if status.exit and status.exit.site and words.user_frames(status.exit.site):
-        return f"exited{with_status}", status.exit.site, "exits"
-    if status.leaving:
+    ending = status.exit or status.leaving
+    if ending and ending.status is not None and ending.site and words.user_frames(ending.site):
+        return f"exited with status {ending.status}", ending.site, "exits"
+    if status.leaving and status.leaving.site and words.user_frames(status.leaving.site):
         return "destroyed the process group", status.leaving.site, "leaves"
     call = rank.calls[-1] if rank.calls else None
     what = f"exited{with_status}" if code else "reached the end of the script"
@@ -104,6 +105,10 @@ def _explain(waits: Waits, leavers: list[Rank], waiters: list[Wait]) -> Finding:
         return causes.unused_finding(partial, entries)
     finding = _exited(leavers, waiters)
     leaver, call = leavers[0], waiters[0].call
+    parting = shifts.where_they_parted(waits.job, waiters[0].rank, call, leaver)
+    earlier = parting and mismatch.explain_parting(parting, call)
+    if earlier:
+        return earlier
     if (_how(leaver)[2] == "exits" and not _exits_at_the_end(leaver)) or endings.exit_status(
         leaver
     ):
@@ -112,7 +117,7 @@ def _explain(waits: Waits, leavers: list[Rank], waiters: list[Wait]) -> Finding:
     is_minority = len(needy) + len(waiters[0].meeting.absent) - len(leavers) < len(leavers)
     condition = words.rank_condition(call.site)
     loop = mismatch.left_loop(leaver, None, call)
-    skipped = leaver.status.skipped
+    skipped, loop_end = leaver.status.skipped, leaver.status.loop_end
     if skipped and skipped != waiters[0].rank.status.skipped:
         finding.code = "uneven-steps"
         finding.evidence.append(
@@ -123,11 +128,14 @@ def _explain(waits: Waits, leavers: list[Rank], waiters: list[Wait]) -> Finding:
         )
     elif call.channel.target is not None:
         finding.fix = f"pair every send with a recv, or else {_EXIT_FIX}"
+    elif loop_end and loop_end != waiters[0].rank.status.loop_end and not call.site.role:
+        finding.code, finding.fix = "uneven-steps", loop_end.fix
+        finding.evidence.append(f"on {name_ranks(finding.culprit_ranks)}, {loop_end.reason}")
     elif loop and condition is None:
         finding.code, finding.fix = "uneven-steps", mismatch.UNEVEN_FIX
         finding.evidence.append(f"{name_ranks(finding.culprit_ranks)} left the loop {loop} first")
         finding.culprit_ranks = needy if is_minority else finding.culprit_ranks
-    elif is_minority or (condition is not None and len(needy) <= len(leavers)):
+    elif is_minority or ((condition or call.site.role) and len(needy) <= len(leavers)):
         finding.code, finding.culprit_ranks = "collective-mismatch", needy
         finding.summary = (
             f"{name_ranks(needy)} entered {words.name_of(call)}, but "
@@ -139,6 +147,7 @@ def _explain(waits: Waits, leavers: list[Rank], waiters: list[Wait]) -> Finding:
 
 def _exits_at_the_end(rank: Rank) -> bool:
     """As in `sys.exit(main())`."""
-    site = rank.status.exit.site if rank.status.exit else None
+    ending = rank.status.exit or rank.status.leaving
+    site = ending.site if ending else None
     frames = words.user_frames(site) if site else []
     return len(frames) == 1 and all("__main__" in block.text for block in frames[0].blocks)

@@ -14,6 +14,7 @@ from ddpguard._diagnose import (
     mismatch,
     models,
     rendezvous,
+    rosters,
     stalls,
 )
 from ddpguard._diagnose.verdict import Verdict
@@ -54,6 +55,10 @@ def diagnose(job: Job) -> list[Verdict]:
         if verdict.is_error:  # also an ignored one, whose effects are not faults of their own
             break
     is_failing = bool(found) and found[-1].is_error
+    if is_failing:
+        rosters.explain(job, found[-1].finding)
+    else:
+        found += rosters.warnings(job)
     found += [
         *devices.warnings(job),
         *groups.timeout_warnings(job),

@@ -16,7 +16,7 @@ FIX = (
     "call new_group on every rank, members or not, for every group and in one order; or pass "
     "use_local_synchronization=True"
 )
-_STUCK_AFTER = 3.0
+_STUCK_AFTER = 2.0
 _TORCH_DEFAULT_TIMEOUTS = (600.0, 1800.0)
 
 
@@ -58,18 +58,20 @@ def _judge(job: Job, name: str, sides: list[list[tuple[Rank, Group]]]) -> Iterat
         yield Verdict(
             _finding(sides), ripe=job.over or max(ages) >= (0.2 if is_complete else PATIENCE)
         )
-    elif _all_wait(job, used):
+    elif _all_wait(calls):
         yield Verdict(_finding(sides))
 
 
-def _all_wait(job: Job, used: list[tuple[Rank, view.Call]]) -> bool:
+def _all_wait(calls: list[tuple[Rank, view.Call]]) -> bool:
     """Separate groups under one name share their keys in the store, and can connect crosswise."""
-    blocked = [(r, c) for r, c in used if c.state == view.BLOCKED and c.position == 1]
-    waiting = {(c.channel.key, r.rank) for r, c in blocked if r.since(c.at) >= _STUCK_AFTER}
+    firsts = [
+        (rank, call) for rank, call in calls if call.position == 1 and not call.channel.queued
+    ]
     return any(
-        all((call.channel.key, number) in waiting for number in call.channel.members)
-        for _, call in blocked
-        if not call.channel.queued
+        len(alike) == len(alike[0][1].channel.members)
+        and any(call.state == view.BLOCKED for _, call in alike)
+        and all(rank.since(call.at) >= _STUCK_AFTER for rank, call in alike)
+        for alike in words.grouped(firsts, lambda entry: entry[1].channel.key).values()
     )
 
 

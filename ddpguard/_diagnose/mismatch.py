@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Iterator
 
-from ddpguard._diagnose import causes, disagreements, models, words
+from ddpguard._diagnose import causes, disagreements, models, shifts, words
 from ddpguard._diagnose.disagreements import Disagreement, Side
 from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
 from ddpguard._finding import Finding
@@ -86,10 +87,49 @@ def _explain(job: Job, disagreement: Disagreement) -> Finding | None:
         or causes.unused_parameters(entries)
         or models.behind(job, disagreement)
         or _skipped_backward(sides)
+        or _earlier_extra_call(job, sides)
+        or _loop_ended(sides)
         or _uneven_steps(sides)
         or _arguments(sides)
         or _operations(sides)
     )
+
+
+def _earlier_extra_call(job: Job, sides: list[Side]) -> Finding | None:
+    for ahead, behind in itertools.permutations((sides[0], sides[-1])):
+        parting = shifts.where_they_parted(job, *behind.entries[0], ahead.entries[0][0])
+        if parting is not None:
+            return explain_parting(parting, behind.call)
+    return None
+
+
+def explain_parting(parting: Disagreement, surfaced: Call) -> Finding:
+    finding = _operations(parting.sides)
+    finding.evidence.insert(
+        0,
+        "the backend paired the two, as they look alike; the ranks were out of step from there, "
+        f"which showed in {words.name_of(surfaced)} at {words.place(surfaced.site)}",
+    )
+    return finding
+
+
+def _loop_ended(sides: list[Side]) -> Finding | None:
+    """A framework has said that its loop is over on one side, and on that side only."""
+    for short, long in itertools.permutations((sides[0], sides[-1])):
+        ended, other = (side.entries[0][0].status.loop_end for side in (short, long))
+        is_in_step = long.call.epoch == short.call.epoch and long.call.step >= short.call.step
+        has_both_ended = other is not None and long.call.step == short.call.step
+        if ended and ended != other and is_in_step and not has_both_ended:
+            return _finding(
+                "uneven-steps",
+                f"on {name_ranks(short.ranks)}, {ended.reason}; then {_activity(short)} "
+                f"while {_activity(long)}",
+                sides,
+                [words.steps_so_far(rank for side in sides for rank, _ in side.entries)],
+                ended.fix,
+                short,
+            )
+    return None
 
 
 def _culprits(sides: list[Side], suspect: Side | None = None) -> tuple[list[int], str]:
@@ -136,7 +176,10 @@ def _finding(
 def _activity(side: Side) -> str:
     ranks, name = side.ranks, words.name_of(side.call)
     action = f"{words.verb(ranks, 'was', 'were')} in" if words.is_ddp(side.call) else "called"
-    return f"{name_ranks(ranks)} {action} {name}"
+    hook = (
+        f" in {side.call.site.hook}" if side.call.site.hook and not words.is_ddp(side.call) else ""
+    )
+    return f"{name_ranks(ranks)} {action} {name}{hook}"
 
 
 def _skips(rank: Rank) -> int:
@@ -245,6 +288,8 @@ def _arguments(sides: list[Side]) -> Finding | None:
     silent = all(call.state == view.DONE for side in sides for _, call in side.entries)
     note = "the backend raised no error, so the results of this call are wrong" if silent else ""
     fix = _ARGUMENT_FIXES[aspect]
+    if aspect == "size" and calls[0].site.role:
+        fix = calls[0].site.role.size_fix or fix
     if is_message:
         fix = "receive into a tensor with the size and dtype of the one that is sent"
     summary = f"{subject} in {aspect}: {words.listed(parts, 4)}"
@@ -254,7 +299,7 @@ def _arguments(sides: list[Side]) -> Finding | None:
 def _are_different_calls(sides: list[Side]) -> bool:
     """The same operation, from different steps, modules or a branch that only some ranks take."""
     calls = [side.call for side in sides]
-    if len({call.site.module for call in calls}) > 1:
+    if len({(call.site.module, call.site.role and call.site.role.name) for call in calls}) > 1:
         return True
     if (
         len({words.line_key(call.site) for call in calls}) == 1
@@ -277,6 +322,9 @@ def fix_for_lone_call(call: Call, condition: Block | None) -> str:
             f"DDP's forward broadcasts {what}, so all ranks must call it together; "
             "evaluate through `model.module`, or on every rank"
         )
+    if call.site.role is not None and call.site.role.fix:
+        where = f"it is under `{condition.text}`; " if condition else ""
+        return where + call.site.role.fix
     if condition is not None:
         return f"every rank must make this call; move it out of `{condition.text}`"
     if "(" in call.site.module:
@@ -300,7 +348,11 @@ def _operations(sides: list[Side]) -> Finding:
     pairs = list(zip(sides, conditions))
     lone = [pair for pair in pairs if _is_lone_forward(pair[0].call, pair[1])]
     lone = lone or [pair for pair in pairs if pair[1] is not None]
-    side, condition = (lone or [p for p in pairs if "(" in p[0].call.site.module] or pairs)[0]
+    named = [p for p in pairs if p[0].call.site.role and p[0].call.site.role.fix]
+    named.sort(key=lambda pair: not words.conditions(pair[0].call.site))
+    side, condition = (
+        lone or named or [p for p in pairs if "(" in p[0].call.site.module] or pairs
+    )[0]
     is_two_models = all(side.call.signature.op == view.DDP_GRADIENTS for side in sides)
     notes = ["the backward passes belong to different DDP models" if is_two_models else ""]
     fix = fix_for_lone_call(side.call, condition)

@@ -24,7 +24,9 @@ _DDP_PHASES = {
     view.DDP_STATE: ("DDP's constructor", "broadcast of parameters"),
     view.DDP_VERIFY: ("DDP's constructor", "check of parameter shapes"),
 }
-_NAMES_A_RANK = re.compile(r"rank|is_main|main_proc|master|primary|global_zero|chief|leader", re.I)
+_NAMES_A_RANK = re.compile(
+    r"rank|is_main|main_proc|master|primary|(global|process)_zero|chief|leader", re.I
+)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -65,6 +67,8 @@ def name_of(call: Call) -> str:
     """`all_reduce` in backticks, or a phase of DDP."""
     if is_ddp(call):
         return _DDP_PHASES[call.signature.op][0]
+    if call.site.role is not None:
+        return f"`{call.site.role.name}`"
     return f"`{call.site.api or call.signature.op}`"
 
 
@@ -92,7 +96,8 @@ def doing(call: Call) -> str:
         details.append("from any rank" if channel.source is None else f"from rank {channel.source}")
     details.append(f"tag {channel.tag}" if channel.tag else "")
     text = f"{signature.op}({', '.join(filter(None, details))})"
-    return f"{text} in {call.site.module}" if call.site.module else text
+    within = call.site.module or call.site.hook
+    return f"{text} in {within}" if within else text
 
 
 def group_of(channel: Channel, world_size: int) -> str:
@@ -107,7 +112,8 @@ def step_of(call: Call) -> str:
 
 
 def user_frames(site: Site) -> list[Frame]:
-    return [frame for frame in site.frames if frame.user]
+    origin = site.role.origin if site.role else ()
+    return [frame for frame in (*origin, *site.frames) if frame.user]
 
 
 def locate(ranks: Iterable[int], site: Site | None, what: str = "") -> list[Location]:
@@ -135,7 +141,7 @@ def locate_calls(calls: Iterable[tuple[Rank, Call]]) -> list[Location]:
 
 
 def line_key(site: Site | None) -> tuple[tuple[str, int], ...]:
-    return tuple((frame.file, frame.line) for frame in site.frames if frame.user) if site else ()
+    return tuple((frame.file, frame.line) for frame in user_frames(site)) if site else ()
 
 
 def place(site: Site | None) -> str:

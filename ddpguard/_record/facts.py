@@ -36,12 +36,24 @@ class Frame:
 
 
 @dataclass(frozen=True)
+class Role:
+    """What a call is in a framework's terms."""
+
+    name: str  # such as "self.log('loss', sync_dist=True)"
+    fix: str = ""  # for when only some ranks make it
+    size_fix: str = ""  # for when its size differs
+    origin: Tuple[Frame, ...] = ()  # the user's line, if the framework makes the call later
+
+
+@dataclass(frozen=True)
 class Site:
     """A call chain, innermost frame first."""
 
     frames: Tuple[Frame, ...] = ()
     api: str = ""  # the torch.distributed function that was called
     module: str = ""  # the submodule whose forward made the call
+    hook: str = ""  # the framework's hook that was running
+    role: Optional[Role] = None
 
 
 @dataclass(frozen=True)
@@ -172,6 +184,25 @@ class Skipped:
 
 
 @dataclass(frozen=True)
+class Roster:
+    """Names that should be the same on all ranks, from `step` on."""
+
+    topic: str  # such as "loss key"
+    names: Tuple[str, ...]
+    step: int = 0
+    fix: str = ""
+    warns: bool = False  # a difference is worth a warning even if no call has gone wrong
+
+
+@dataclass(frozen=True)
+class LoopEnd:
+    """Why a framework's loop is over on this rank."""
+
+    reason: str
+    fix: str
+
+
+@dataclass(frozen=True)
 class Thread:
     name: str
     site: Site
@@ -281,6 +312,10 @@ class Status:
     exit: Optional[Exit] = None
     unused: Optional[Unused] = None
     skipped: Optional[Skipped] = None
+    rosters: List[Roster] = field(default_factory=list)  # the latest changes, oldest first
+    loop_end: Optional[LoopEnd] = None
+    # For each group that was older than the guard: the backend's count of its calls until then.
+    adopted: Dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -288,7 +323,7 @@ class Note:
     """One line of the notes file. It holds one of the optional fields."""
 
     id: int = 0
-    base: int = 0  # an earlier site that differs from `site` only in its module
+    base: int = 0  # an earlier site that has the frames, api and hook
     identity: Optional[Identity] = None
     site: Optional[Site] = None
     channel: Optional[Channel] = None

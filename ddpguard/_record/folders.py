@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import os
 import re
+import socket
 import stat
 import tempfile
 import time
@@ -62,6 +63,11 @@ def new_run_folder(root: str) -> str:
             os.mkdir(path, 0o700)
             break
     return path
+
+
+def describe_attempt(run: str = "", supervisor: Process | None = None) -> Attempt:
+    run = run or os.urandom(8).hex()
+    return Attempt(layout.FORMAT, run, socket.gethostname(), time.time(), supervisor, os.getcwd())
 
 
 def new_attempt(run_folder: str, attempt: Attempt) -> str:

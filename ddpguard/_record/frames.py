@@ -15,6 +15,8 @@ RawFrame = Tuple[str, int, str]  # file, line, function
 
 OWN, STDLIB, USER = "ddpguard", "stdlib", ""
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+# In a checkout the adapters are behind a link.
+_OWN_FOLDERS = (_OWN_FOLDER, os.path.realpath(_OWN_FOLDER + "integrations") + os.sep)
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(?:[^/]+\.egg/)?([^/.]+)")
 _STDLIB = re.compile(r"<frozen |.*/lib(?:64)?/python3\.\d+t?/")
 _TORCH_CHECKOUT = re.compile(r".*/torch/(?:distributed|nn|autograd|utils|cuda|optim|_\w+)[/.]")
@@ -45,7 +47,7 @@ FRAMEWORKS = frozenset(
 @functools.lru_cache(maxsize=4096)
 def owner(file: str) -> str:
     """OWN, STDLIB, USER, or the name of an installed package."""
-    if file.startswith(_OWN_FOLDER):
+    if file.startswith(_OWN_FOLDERS):
         return OWN
     installed = _INSTALLED.match(file)
     if installed:

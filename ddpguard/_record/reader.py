@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -144,7 +145,9 @@ class RecordReader:
                 self._identity = note.identity or self._identity
                 if note.site:
                     base = self._sites.get(note.base, note.site)
-                    self._sites[note.id] = facts.Site(base.frames, base.api, note.site.module)
+                    self._sites[note.id] = dataclasses.replace(
+                        base, module=note.site.module, role=note.site.role
+                    )
                 if note.channel and note.channel.members and 0 < note.id < layout.MOST_CHANNELS:
                     self._channels[note.id] = note.channel
                 self._groups += [note.group] if note.group else []

@@ -9,13 +9,12 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import socket
 import time
 from dataclasses import dataclass, field
 from typing import Iterator, List
 
 from ddpguard._errors import RunFolderError
-from ddpguard._record import codec, facts, folders, layout, processes, view
+from ddpguard._record import codec, facts, folders, processes, view
 from ddpguard._record.reader import RecordReader, record_stems
 from ddpguard._record.writer import create_private
 
@@ -92,18 +91,16 @@ def join(request: Request) -> Iterator[str]:
 
 
 def _start(request: Request, entries: list[Entry]) -> Entry:
-    run, run_folder = os.urandom(8).hex(), request.folder
+    run, run_folder = "", request.folder
     for entry in reversed(entries):
         earlier = os.path.dirname(entry.attempt)
         related = set(entry.lineage) & set(request.lineage)
         if related and request.folder in (None, earlier) and os.path.isdir(earlier):
             run, run_folder = entry.run, earlier
             break
-    attempt = folders.Attempt(
-        layout.FORMAT, run, socket.gethostname(), time.time(), request.supervisor, os.getcwd()
-    )
+    attempt = folders.describe_attempt(run, request.supervisor)
     path = folders.new_attempt(run_folder or folders.new_run_folder(request.root), attempt)
-    return Entry(request.key, path, run, [])
+    return Entry(request.key, path, attempt.run, [])
 
 
 def _members(entry: Entry) -> list[view.Rank]:

@@ -7,6 +7,7 @@ import zlib
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ddpguard._ranks import unfold
 from ddpguard._record import facts
 from ddpguard._settings import Settings
 
@@ -144,8 +145,22 @@ class Job:
     def _opaque(self) -> set[str]:
         return {family for rank in self.ranks for family in rank.status.opaque}
 
+    @functools.cached_property
+    def _misaligned(self) -> set[str]:
+        """Groups whose members installed the guard after different numbers of calls."""
+        groups = {group for rank in self.ranks for group in rank.status.adopted}
+        members = {group: unfold(group.partition("|")[2]) for group in groups}
+        adopted = {number: rank.status.adopted for number, rank in self.by_rank.items()}
+        return {
+            group
+            for group in groups
+            if len({adopted[n].get(group, 0) for n in members[group] if n in adopted}) > 1
+        }
+
     def is_opaque(self, channel: facts.Channel) -> bool:
         """Some calls on it went unseen, so its positions prove nothing."""
+        if self._misaligned and f"{channel.group}|{channel.ranks}" in self._misaligned:
+            return True
         return bool(self._opaque) and not self._opaque.isdisjoint(("*", channel.family))
 
     @functools.cached_property

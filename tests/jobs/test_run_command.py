@@ -36,7 +36,7 @@ def python(jobs, source, env=None, **popen):
 def test_the_exit_status_passes_through(jobs, source, status):
     job = python(jobs, source).wait()
     assert (job.status, job.output) == (status, "")
-    assert not (jobs.folder / "ddpguard-runs").exists()
+    assert (job.report().findings, job.report().ranks) == ([], [])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
@@ -80,7 +80,7 @@ def test_a_failed_command_leaves_no_process(jobs):
 
 
 def test_the_verdict_comes_last_under_a_shell_script_that_hides_the_failure(jobs):
-    jobs.run("dist.barrier() if start() else dist.broadcast(torch.ones(1), 1)", 1, mode="bare")
+    jobs.write("dist.barrier() if start() else dist.broadcast(torch.ones(1), 1)")
     line = f"{sys.executable} -m torch.distributed.run --nproc_per_node=2 --master_port=$MASTER_PORT train.py; echo over"
     job = jobs.command([*DDPGUARD, "run", "--", "sh", "-c", line]).wait()
     job.verdict("collective-mismatch")

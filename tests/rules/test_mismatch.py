@@ -170,3 +170,33 @@ def test_groups_created_by_their_members_only_are_quiet():
         rank.groups = [facts.Group("1", channel(members).ranks)]
         rank.call(on=channel(members, "1"))
     assert found(ranks) == []
+
+
+def test_an_extra_call_that_was_paired_with_a_like_one_is_traced_back():
+    ranks = world(3)
+    ranks[0].call(at=site(5, (4, "if is_best"))).waits(at=site(6))
+    for rank in ranks[1:]:
+        rank.call(at=site(6)).waits(BARRIER, at=site(7))
+    (verdict,) = verdicts(ranks)
+    assert (verdict.finding.culprit_ranks, verdict.finding.locations[0].line) == ([0], 5)
+
+
+def test_ranks_that_installed_the_guard_after_different_calls_are_not_compared():
+    first, second = world(2)
+    first.call(BARRIER).waits(), second.waits()
+    first.status.adopted, second.status.adopted = {"0|0-1": 3}, {"0|0-1": 4}
+    assert found([first, second]) == []
+    second.status.adopted = first.status.adopted
+    assert found([first, second]) == [("error", MISMATCH, [0, 1])]
+
+
+def test_loss_keys_are_compared_only_at_a_step_that_all_have_passed():
+    ranks = world(3)
+    for rank in ranks:
+        rank.step, rank.status.rosters = 5, [facts.Roster("loss key", ("a", "b"), 1, warns=True)]
+    ranks[1].status.rosters.append(facts.Roster("loss key", ("a",), 5, warns=True))
+    assert found(ranks) == []
+    for rank in ranks:
+        rank.step = 6
+    assert found(ranks) == [("warning", "loss-keys-differ", [1])]
+    assert "'b' is on ranks 0, 2 but not on rank 1" in told(ranks)

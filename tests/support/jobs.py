@@ -165,10 +165,14 @@ class Jobs:
         self._started.append(Job(self.folder, command, env, script, **popen))
         return self._started[-1]
 
+    def write(self, source):
+        script = self.folder / "train.py"
+        script.write_text(HEADER + textwrap.dedent(source))
+        return script
+
     def start(self, source, ranks=2, mode="run", flags=(), env=None, launcher="fork", **popen):
         """`ranks` is a count or a list of environments; `mode` is run, api or bare."""
-        script, port = self.folder / "train.py", free_port()
-        script.write_text(HEADER + textwrap.dedent(source))
+        script, port = self.write(source), free_port()
         if isinstance(ranks, int) and launcher == "fork":
             ranks = [
                 {"RANK": n, "LOCAL_RANK": n, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}

@@ -1,0 +1,38 @@
+"""The context of mmengine and mmdet."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+from ddpguard._capture import context
+from ddpguard._capture.guard import safely
+from ddpguard._capture.patching import before, patch
+
+_LOSS_FIX = "return the same loss keys on every rank; without targets, use `prediction.sum() * 0`"
+_BRANCH_FIX = (
+    "it averages across ranks, so call it before any branch on the data, also where a batch "
+    "has no targets"
+)
+
+
+@safely
+def _before_hook(runner: Any, fn_name: str = "", **_: Any) -> None:
+    if fn_name == "before_train_iter":
+        context.set_progress(runner.iter + 1, runner.epoch)
+
+
+@safely
+def _before_parsing(_: Any, losses: Any = None) -> None:
+    if isinstance(losses, dict):
+        context.set_roster("loss key", losses, _LOSS_FIX, warns=True)
+
+
+def follow_runner(module: ModuleType) -> None:
+    context.name_hooks(r"mmengine/runner/runner\.py:call_hook")
+    context.name_calls(":reduce_mean", context.always("reduce_mean", _BRANCH_FIX))
+    patch(module.Runner, "call_hook", before(_before_hook))
+
+
+def follow_losses(module: ModuleType) -> None:
+    patch(module.BaseModel, "parse_losses", before(_before_parsing))

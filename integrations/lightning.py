@@ -1,0 +1,51 @@
+"""`Trainer(callbacks=[DDPGuardCallback()])`, for `lightning.pytorch` and `pytorch_lightning`."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import ddpguard
+from ddpguard._present.text import render
+from ddpguard.integrations._frameworks import require
+
+__all__ = ["DDPGuardCallback"]
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_BASES: Any = tuple(package.Callback for package in require("lightning", *_PACKAGES))
+_trainers: list[weakref.ref[Any]] = []
+
+
+def _log_to_trainer(finding: ddpguard.Finding) -> None:
+    trainer = _trainers[0]()
+    if trainer is None or not trainer.is_global_zero:
+        return
+    for logger in trainer.loggers:
+        logger.log_metrics({f"ddpguard/{finding.code}": 1.0}, step=trainer.global_step)
+        if hasattr(logger, "log_text"):
+            logger.log_text(key="ddpguard", columns=["finding"], data=[[render(finding)]])
+        elif hasattr(logger.experiment, "add_text"):
+            logger.experiment.add_text("ddpguard", render(finding), trainer.global_step)
+            logger.experiment.flush()
+        logger.save()
+
+
+class DDPGuardCallback(*_BASES):  # type: ignore[misc]
+    """Installs the guard when it is built, since no hook runs before the group exists.
+
+    `settings` are those of `ddpguard.install`.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+        ddpguard.install(**settings)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """This is how it reaches the processes of `ddp_spawn`."""
+        self.__dict__.update(state)
+        ddpguard.install(**self._settings)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if not _trainers:
+            ddpguard.on_finding(_log_to_trainer)
+        _trainers[:] = [weakref.ref(trainer)]
