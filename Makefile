@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 DEMO = $(BIN)/ddpguard run -- $(BIN)/torchrun --standalone --local_addr=127.0.0.1 --nproc_per_node=3 examples/digits.py
 
-.PHONY: setup demo test lint test-gpu test-standin
+.PHONY: setup demo test lint test-gpu test-standin test-matrix bench
 
 setup: $(VENV)/.installed
 
@@ -38,3 +38,19 @@ test-gpu: setup
 test-standin:
 	$(MAKE) setup VENV=.venv-cuda TORCH=torch==2.14.1
 	.venv-cuda/bin/python -m pytest -q -m standin
+
+# The core's tests on the oldest, a middle and the newest supported torch.
+# Needs python3.8, python3.10 and python3.11 on PATH, and about 12 GB of disk.
+MATRIX = 3.8/1.12.1 3.10/2.3.1 3.11/2.14.1
+test-matrix:
+	set -e; for pair in $(MATRIX); do \
+	  venv=.venv-torch-$${pair#*/}; \
+	  python$${pair%/*} -m venv $$venv; \
+	  $$venv/bin/pip install --quiet --upgrade pip; \
+	  $$venv/bin/pip install --quiet torch==$${pair#*/} 'numpy<2' pytest --editable .; \
+	  $$venv/bin/python -m pytest -q -m 'not standin and not packaging'; \
+	done
+
+bench: setup
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/scale.py

@@ -7,7 +7,9 @@ ERROR, WARNING = "error", "warning"
 PROVEN, LIKELY = "proven", "likely"
 
 # Lateness is never proof, so `strict` leaves these as warnings.
-LATENESS_CODES = frozenset({"rank-stalled", "rank-frozen", "rank-missing", "transport-stalled"})
+LATENESS_CODES = frozenset(
+    {"rank-stalled", "rank-frozen", "rank-missing", "transport-stalled", "node-unreachable"}
+)
 CODES = LATENESS_CODES | {
     "backend-unavailable",
     "collective-mismatch",

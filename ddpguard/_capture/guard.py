@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_CHECK_PATIENCE = 6.0
+_CHECK_PATIENCE = 8.0
 CALLBACK_PATIENCE = 30.0
 
 
@@ -35,6 +35,7 @@ class Guard:
         self.status = facts.Status()
         self.callbacks: list[Callable[[Finding], object]] = []
         self.sections = facts.Sections()
+        self.generation = 0
         self.on = False
         self.recorder: Recorder | None = None  # None while there is no record, or when off
         self.watcher: Watcher | None = None

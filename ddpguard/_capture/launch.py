@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
 from ddpguard._capture import sites, torch_access
+from ddpguard._capture.guard import guard
 from ddpguard._record import facts, processes, sockets
 
 ALLOWED_VARIABLES = [
@@ -97,6 +98,7 @@ def describe(arguments: dict[str, Any]) -> facts.Rendezvous:
         limit.total_seconds() if limit and given else torch_access.default_timeout(backend),
         given,
         torch_access.built_backends(),
+        generation=guard.generation,
     )
 
 

@@ -87,6 +87,7 @@ def after_setup() -> None:
         attempt.open_record(rendezvous)
         guard.status.rendezvous = guard.status.rendezvous or rendezvous
     guard.status.phase = facts.READY
+    guard.generation += 1
     guard.post_status()
     probing.withdraw()
     groups.adopt_known_groups()

@@ -51,7 +51,10 @@ def _parser() -> argparse.ArgumentParser:
 
     report = commands.add_parser("report", help="diagnose a finished or killed run")
     report.add_argument(
-        "folder", nargs="?", metavar="DIR", help="a run folder (default: the latest run)"
+        "folders",
+        nargs="*",
+        metavar="DIR",
+        help="a run folder, or one from each host (default: the latest run)",
     )
     report.add_argument("--json", action="store_true", help="print JSON")
 
@@ -102,7 +105,7 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         )
     from ddpguard._cli import report
 
-    return report.main(arguments.folder, arguments.json)
+    return report.main(arguments.folders, arguments.json)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -6,9 +6,12 @@ import contextlib
 import os
 import time
 
+from ddpguard._errors import RunFolderError
 from ddpguard._finding import ERROR, Finding
 from ddpguard._present.log import Log
-from ddpguard._record import events, sidecar, supervision
+from ddpguard._record import events, folders, processes, sidecar, supervision
+from ddpguard._record.facts import Process
+from ddpguard._record.reader import RecordReader, record_stems
 
 _LAUNCHER_NOISE_LASTS = 8.0
 
@@ -22,6 +25,7 @@ class Relay:
         self._notes: list[events.Event] = []
         self._said: set[tuple[str, str]] = set()
         self._failed: set[str] = set()
+        self._printed: set[str] = set()  # of the tasks on one host, the first prints for all
 
     @property
     def attempts(self) -> list[str]:
@@ -37,11 +41,18 @@ class Relay:
         return bool(self._readers) and self.attempts[-1] not in self._failed
 
     def monitors_have_ended(self) -> bool:
-        return not any(
-            sidecar.Sidecar(attempt).is_running()
-            for attempt in self._readers
-            if os.path.exists(sidecar.lock_path(attempt))
-        )
+        watched = (a for a in self._readers if os.path.exists(sidecar.lock_path(a)))
+        return not any(sidecar.Sidecar(attempt).is_running() for attempt in watched)
+
+    def living_ranks(self) -> list[Process]:
+        """With one `ddpguard run` for each task, these may be another supervisor's."""
+        found = []
+        for attempt in self.attempts[-1:]:
+            with contextlib.suppress(OSError, RunFolderError):
+                for stem in record_stems(attempt):
+                    with contextlib.closing(RecordReader(stem)) as reader:
+                        found.append(reader.identity.process)
+        return list(filter(processes.is_alive, found))
 
     def mark_interrupted(self) -> None:
         self.poll()
@@ -51,7 +62,11 @@ class Relay:
 
     def poll(self) -> None:
         for attempt in supervision.announced(self._supervisor):
-            self._readers.setdefault(attempt, events.EventReader(attempt))
+            if attempt not in self._readers:
+                self._readers[attempt] = events.EventReader(attempt)
+                described = folders.read_attempt(attempt)
+                if described and described.supervisor == self._supervisor.process:
+                    self._printed.add(attempt)
         for attempt, reader in self._readers.items():
             for event in reader.new_events():
                 self._handle(attempt, event)
@@ -63,12 +78,15 @@ class Relay:
 
     def _handle(self, attempt: str, event: events.Event) -> None:
         finding, report = event.finding, os.path.dirname(attempt)
-        if event.kind == events.NOTE:
+        if event.kind == events.FINDING and finding is not None and finding.severity == ERROR:
+            self._failed.add(attempt)
+        if event.kind == events.UNSUPERVISED or attempt not in self._printed:
+            self._printed.discard(attempt)
+        elif event.kind == events.NOTE:
             self._notes.append(event)
         elif event.kind != events.FINDING or finding is None or finding.severity != ERROR:
             self._log.event(event, report)
         else:
-            self._failed.add(attempt)
             if self._log.format == "json":
                 self._log.finding(finding, report)
             elif (finding.code, finding.summary) not in self._said:
@@ -78,6 +96,9 @@ class Relay:
                 self._last_verdict = finding, report
 
     def finish(self, has_failed: bool) -> None:
+        for attempt in list(self._printed):
+            with contextlib.suppress(OSError):
+                events.append(attempt, events.Event(events.UNSUPERVISED))
         self.poll()
         for note in self._notes:
             self._log.event(note, "")

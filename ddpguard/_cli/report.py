@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import socket
 import sys
 import time
+from dataclasses import dataclass
+from typing import Sequence
 
 from ddpguard._diagnose import engine, words
 from ddpguard._errors import RunFolderError
-from ddpguard._finding import ERROR, Finding
+from ddpguard._finding import ERROR, LATENESS_CODES, PROVEN, Finding
 from ddpguard._present import report as present
 from ddpguard._present.text import wants_colour
-from ddpguard._record import deaths, events, folders, layout, processes, view
+from ddpguard._record import clocks, deaths, events, folders, layout, processes, view
 from ddpguard._record.reader import RecordReader, record_stems
+
+_UNREACHABLE = "node-unreachable"
 
 
 def _read_rank(stem: str, ends: dict[int, events.Event]) -> view.Rank:
@@ -31,7 +36,19 @@ def _read_rank(stem: str, ends: dict[int, events.Event]) -> view.Rank:
     return rank
 
 
-def _read_attempt(attempt: str, notes: list[str]) -> tuple[view.Job, list[Finding]]:
+@dataclass
+class _Attempt:
+    """One host's folder, or those of all the hosts together."""
+
+    ranks: list[view.Rank]
+    history: list[events.Event]
+
+    @property
+    def job(self) -> str:
+        return next((event.job for event in self.history if event.job), "")
+
+
+def _read_attempt(attempt: str, notes: list[str]) -> _Attempt:
     history = events.EventReader(attempt).new_events()
     ends = {event.pid: event for event in history if event.kind == events.ENDED}
     try:
@@ -44,34 +61,90 @@ def _read_attempt(attempt: str, notes: list[str]) -> tuple[view.Job, list[Findin
             ranks.append(_read_rank(stem, ends))
         except RunFolderError as error:
             notes.append(str(error))
-    job = view.job_of(ranks, any(event.kind == events.INTERRUPTED for event in history))
-    notes += [event.message for event in history if event.kind in (events.NOTE, events.RECOVERED)]
-    notes += [f"the guard was off on rank {r.rank}: {r.status.off}" for r in ranks if r.status.off]
-    findings = [e.finding for e in history if e.kind == events.FINDING and e.finding is not None]
+    return _Attempt(ranks, history)
+
+
+def _align(ranks: list[view.Rank], reference: list[view.Rank]) -> None:
+    """By a call that both hosts completed, since their clocks have nothing in common."""
+    ours, theirs = (
+        {(c.channel.key, c.position): c.at for r in side for c in r.calls if c.state == view.DONE}
+        for side in (ranks, reference)
+    )
+    offsets = sorted(theirs[call] - ours[call] for call in ours.keys() & theirs.keys())
+    fallback = max(r.heartbeat for r in reference) - max(r.heartbeat for r in ranks)
+    for rank in ranks:
+        clocks.move(rank, offsets[len(offsets) // 2] if offsets else fallback)
+
+
+def _merge(runs: list[list[_Attempt]]) -> list[_Attempt]:
+    """Hosts that never got in touch have no name in common; then their last attempts are paired."""
+    merged: dict[object, _Attempt] = {}
+    names = collections.Counter(attempt.job for run in runs for attempt in run)
+    for run in runs:
+        for attempt in run:
+            is_paired = (
+                len(runs) > 1
+                and attempt is run[-1]
+                and not all(last[-1].job and names[last[-1].job] > 1 for last in runs)
+            )
+            whole = merged.setdefault("last" if is_paired else attempt.job or id(attempt), attempt)
+            if whole is not attempt and not set(words.numbers(whole.ranks)) & set(
+                words.numbers(attempt.ranks)
+            ):
+                if whole.ranks and attempt.ranks:
+                    _align(attempt.ranks, whole.ranks)
+                whole.ranks += attempt.ranks
+                whole.history += attempt.history
+            elif whole is not attempt:
+                merged[id(attempt)] = attempt
+    return list(merged.values())
+
+
+def _findings(attempt: _Attempt) -> list[Finding]:
+    findings = [e.finding for e in attempt.history if e.kind == events.FINDING and e.finding]
+    causes = [f for f in findings if f.severity == ERROR and f.code != _UNREACHABLE]
     # A live verdict had the stacks of living processes to go by, and none of its own effects.
-    if not any(finding.severity == ERROR for finding in findings):
-        said = {finding.code for finding in findings}
-        verdicts = engine.diagnose(job)
-        findings += [
-            v.finding for v in verdicts if v.ripe and (v.is_error or v.finding.code not in said)
-        ]
-    return job, findings
+    if not causes:
+        is_interrupted = any(event.kind == events.INTERRUPTED for event in attempt.history)
+        job, said = view.job_of(attempt.ranks, is_interrupted), {f.code for f in findings}
+        was_cut_off = any(finding.severity == ERROR for finding in findings)
+        for verdict in engine.diagnose(job):
+            finding = verdict.finding
+            is_cause = (
+                verdict.is_error
+                and finding.confidence == PROVEN
+                and finding.code not in LATENESS_CODES
+            )
+            is_effect = was_cut_off and (not is_cause or "SIGTERM" in finding.summary)
+            if verdict.ripe and not is_effect and (verdict.is_error or finding.code not in said):
+                findings.append(finding)
+                causes += [finding] if verdict.is_error else []
+    return [finding for finding in findings if not (causes and finding.code == _UNREACHABLE)]
 
 
-def build(path: str | None) -> present.Report:
-    folder = folders.find_run(path or os.environ.get("DDPGUARD_DIR") or None)
-    report = present.Report(folder)
+def build(paths: Sequence[str] = ()) -> present.Report:
+    named: Sequence[str | None] = paths or [os.environ.get("DDPGUARD_DIR") or None]
+    found = [run for path in named for run in folders.find_runs(path)]
+    found = list({os.path.realpath(folder): folder for folder in found}.values())
+    report = present.Report(", ".join(found))
+    runs = [
+        [_read_attempt(a, report.notes) for a in folders.attempts_of_latest_run(run)]
+        for run in found
+    ]
     summaries: dict[int, present.RankSummary] = {}
     findings = []
-    for attempt in folders.attempts_of_latest_run(folder):
-        job, found = _read_attempt(attempt, report.notes)
-        findings += found
-        for rank in job.ranks:
+    if report.notes and not any(attempt.ranks for run in runs for attempt in run):
+        raise RunFolderError(report.notes[0])
+    for attempt in _merge(runs):
+        findings += _findings(attempt)
+        said = (e.message for e in attempt.history if e.kind in (events.NOTE, events.RECOVERED))
+        report.notes += dict.fromkeys(said)
+        for rank in attempt.ranks:
             earlier = summaries[rank.rank].collectives if rank.rank in summaries else 0
             summaries[rank.rank] = present.summarise(rank, earlier)
-    if not summaries and not findings:
-        if report.notes:
-            raise RunFolderError(report.notes[0])
+            if rank.status.off:
+                report.notes.append(f"the guard was off on rank {rank.rank}: {rank.status.off}")
+    if not summaries:
         report.notes.append("no process of this run is on record as setting up a process group")
     alike = words.grouped(findings, lambda f: (f.code, tuple(f.culprit_ranks), f.severity))
     failed = {key[:2] for key in alike if key[2] == ERROR}
@@ -81,7 +154,7 @@ def build(path: str | None) -> present.Report:
     return report
 
 
-def main(path: str | None, as_json: bool) -> int:
-    report = build(path)
+def main(paths: Sequence[str], as_json: bool) -> int:
+    report = build(paths)
     print(present.as_json(report) if as_json else present.as_text(report, wants_colour(sys.stdout)))
     return 0

@@ -131,15 +131,15 @@ def _local_rank_calls(script: _Script) -> list[cst.Call]:
 
 def _reads_variable(script: _Script) -> bool:
     """Whether the script already gives the argument the value of LOCAL_RANK."""
-    assigned = matchers.Assign(
-        targets=[
-            matchers.ZeroOrMore(),
-            matchers.AssignTarget(matchers.Attribute(attr=matchers.Name("local_rank"))),
-            matchers.ZeroOrMore(),
-        ]
-    )
+    assignments = [
+        (script.code(node.targets[0].target), node) for node in script.find(matchers.Assign())
+    ]
+    parsed = {
+        f"{name}.local_rank" for name, node in assignments if "parse_" in script.code(node.value)
+    }
+    assigned = [node for name, node in assignments if name in parsed]
     defaulted = matchers.Arg(keyword=matchers.Name("local_rank"))
-    nodes = [*script.find(assigned), *script.find(defaulted), *_local_rank_calls(script)]
+    nodes = [*assigned, *script.find(defaulted), *_local_rank_calls(script)]
     return any("LOCAL_RANK" in script.code(node) for node in nodes)
 
 

@@ -24,7 +24,7 @@ _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _FORWARDED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2}
 _SENT_BY_TERMINAL = 0x80  # SI_KERNEL: the command is in this process group, so it has it too
 _PR_SET_CHILD_SUBREAPER = 36
-_POLL, _MONITOR_PATIENCE = 0.05, 5.0
+_POLL, _MONITOR_PATIENCE = 0.05, 8.0
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
@@ -120,15 +120,20 @@ def _reap(child: subprocess.Popen[bytes]) -> None:
 def _see_out(relay: Relay, must_end: bool) -> None:
     """A command that ends well may leave a daemon behind on purpose; one that fails does not."""
     relay.poll()
-    stopping.wait_until(relay.monitors_have_ended, 0.5 if must_end else _MONITOR_PATIENCE)
-    if not must_end:
-        return
-    if not relay.has_failed and not relay.monitors_have_ended():
-        relay.mark_interrupted()  # the launcher is gone, and what follows is this process's doing
-    left = stopping.descendants([processes.current()])
-    stopping.end([process for process in left if not _is_monitor(process.pid)])
-    stopping.wait_until(relay.monitors_have_ended, _MONITOR_PATIENCE)
-    stopping.end(left, grace=0.0)
+    stopping.wait_until(lambda: not relay.living_ranks(), 0.5)
+    if must_end:
+        left = [p for p in stopping.descendants([processes.current()]) if not _is_monitor(p.pid)]
+        relay.poll()
+        if not relay.has_failed and set(left) & set(relay.living_ranks()):
+            relay.mark_interrupted()  # what follows is this process's doing
+        stopping.end(left)
+
+    def is_settled() -> bool:
+        relay.poll()
+        others_go_on = bool(relay.living_ranks()) and (relay.has_failed or not must_end)
+        return others_go_on or relay.monitors_have_ended()
+
+    stopping.wait_until(is_settled, _MONITOR_PATIENCE)
 
 
 def _is_monitor(pid: int) -> bool:

@@ -119,3 +119,15 @@ def out_of_step(job: Job) -> dict[str, list[tuple[Rank, Call]]]:
         and len({call.digest for _, call in entries if call.index}) > 1
         and not job.is_opaque(entries[0][1].channel)
     }
+
+
+def unexplained_spans(job: Job) -> dict[str, tuple[int, ...]]:
+    """For channels whose members parted on an unseen call: the positions between which it lies."""
+    parted = set(out_of_step(job)) - {found.sides[0].call.channel.key for found in find(job)}
+    spans = {key: [0, 1 << 62] for key in sorted(parted)[:4]}
+    for (key, position), entries in _by_position(job).items() if spans else ():
+        if key in spans and len({call.digest for _, call in entries if call.index}) > 1:
+            spans[key][1] = min(spans[key][1], position)
+        elif key in spans and len(entries) == len(entries[0][1].channel.members):
+            spans[key][0] = max(spans[key][0], position)
+    return {key: (low, high) for key, (low, high) in spans.items()}

@@ -10,6 +10,7 @@ from ddpguard._diagnose import (
     devices,
     endings,
     groups,
+    hosts,
     losses,
     mismatch,
     models,
@@ -26,7 +27,7 @@ from ddpguard._record.view import Job
 def _faults(job: Job) -> Iterator[Verdict]:
     """Lazily: a later rule may take the effects of an earlier fault for a cause."""
     waits = Waits(job)
-    is_interrupted = endings.is_interrupted(job)
+    is_interrupted = endings.is_interrupted(job) and not losses.has_stranded_ranks(waits)
     yield from rendezvous.errors(waits)
     yield from devices.errors(waits)
     yield from models.verdicts(job)
@@ -37,11 +38,12 @@ def _faults(job: Job) -> Iterator[Verdict]:
         yield from rendezvous.timed_out(job)
         yield from losses.primary(waits)
         yield from departures.verdicts(waits)
+        yield from hosts.errors(waits)
         yield from stalls.timed_out(waits)
         yield from losses.leftover(waits)
         yield from deadlock.verdicts(waits)
         yield from rendezvous.lateness(job)
-        yield from stalls.verdicts(waits)
+        yield from hosts.lateness(waits) if job.silent else stalls.verdicts(waits)
 
 
 def diagnose(job: Job) -> list[Verdict]:
@@ -64,6 +66,8 @@ def diagnose(job: Job) -> list[Verdict]:
         *groups.timeout_warnings(job),
         *rendezvous.version_warnings(job),
     ]
+    for verdict in found:
+        hosts.name_hosts(job, verdict.finding)
     found = [verdict for verdict in found if verdict.finding.code not in settings.ignore]
     for verdict in found:
         if (

@@ -15,6 +15,7 @@ from ddpguard._record.facts import Raised
 from ddpguard._record.view import Job, Rank
 
 _OTHERS_MAY_RAISE_TOO, _OTHERS_MAY_DIE_TOO, _LINGERING = 0.5, 0.2, 3.0
+_STRANDED_AFTER = 60.0  # a scheduler has long killed the rest by then
 _WORKER_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n +(.*)')
 _CRASH_FIX = "native code crashed under this line; check that extensions are built for this torch"
 _SIGNAL_FIXES = {
@@ -71,9 +72,11 @@ def leftover(waits: Waits) -> Iterator[Verdict]:
         early = [rank for rank in suspects if endings.died_at(rank) - first < 0.05]
         if not early or first > first_raise + 0.1:
             continue
-        is_singled_out = 2 * len(early) <= len(ranks) and bool(_hurt(waits, early, spared=True))
+        is_singled_out = bool(_hurt(waits, early, spared=True)) and (
+            2 * len(early) <= len(ranks) or has_stranded_ranks(waits)
+        )
         if suspects is aborted or is_singled_out:
-            ripe = job.over or _age(job, first) >= 1.0
+            ripe = job.over or (_age(job, first) >= 1.0 and job.heard_at > first + 0.2)
             yield Verdict(died_finding(waits, early), ripe, must_stop(waits, early))
             return
     told_to_stop = [endings.died_at(rank) for rank in signalled]
@@ -85,7 +88,7 @@ def leftover(waits: Waits) -> Iterator[Verdict]:
             "this is often the effect of a fault elsewhere, but no record shows one"
         )
         finding.fix = "look at the ranks and hosts that this one was talking to, and at the network"
-        ripe = job.over or _age(job, first_raise) >= 1.0
+        ripe = job.over or (_age(job, first_raise) >= 1.0 and job.heard_at > first_raise + 0.2)
         yield Verdict(finding, ripe, must_stop(waits, [rank for rank, _ in raisers]))
 
 
@@ -129,6 +132,14 @@ def _hurt(waits: Waits, lost: list[Rank], spared: bool = False) -> list[Wait]:
         if needs[key] and wait.rank.rank not in numbers and (is_live or not spared):
             hurt.append(wait)
     return hurt
+
+
+def has_stranded_ranks(waits: Waits) -> bool:
+    """Part of the job was ended from outside, and the rest was not."""
+    gone = [rank for rank in waits.job.by_rank.values() if rank.process == view.GONE]
+    stuck = (wait for wait in _hurt(waits, gone, True) if wait.call.state != view.FAILED)
+    since = min((endings.died_at(rank) for rank in gone), default=0.0)
+    return any(min(wait.seconds, wait.rank.since(since)) >= _STRANDED_AFTER for wait in stuck)
 
 
 def must_stop(waits: Waits, lost: list[Rank]) -> bool:

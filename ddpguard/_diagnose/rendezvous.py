@@ -267,12 +267,7 @@ def _why_late(job: Job, waiting: list[Rank], seconds: float) -> Finding:
         f"arrived; {waited}",
         culprits,
         words.locate_all((n, job.starting[n], "is still starting") for n in starting) + here,
-        [
-            f"no process for {name_ranks(unseen)} has been seen on this host; some may be "
-            "waiting on another"
-            if unseen
-            else ""
-        ],
+        [f"no process for {name_ranks(unseen)} has been seen" if unseen else ""],
         "find what holds up its start"
         if starting
         else f"start every rank with the master {address}, or lower the world size",

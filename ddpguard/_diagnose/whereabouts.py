@@ -8,7 +8,7 @@ from ddpguard._record import view
 from ddpguard._record.view import Job, Rank
 
 
-def _where(rank: Rank) -> str:
+def where(rank: Rank) -> str:
     unfinished = [c for c in rank.calls if c.state in (view.BLOCKED, view.QUEUED, view.FAILED)]
     step = f", step {rank.step}" if rank.step else ""
     if unfinished:
@@ -23,8 +23,8 @@ def _where(rank: Rank) -> str:
 
 
 def describe(job: Job) -> list[str]:
-    alike = words.grouped(job.by_rank.values(), _where)
-    lines = [f"  {name_ranks(words.numbers(ranks))}: {where}" for where, ranks in alike.items()]
+    alike = words.grouped(job.by_rank.values(), where)
+    lines = [f"  {name_ranks(words.numbers(ranks))}: {text}" for text, ranks in alike.items()]
     return [
         "the job was ended from outside, and no rank is to blame; the ranks were here:",
         *lines[:12],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from typing import Callable
 
 from ddpguard._diagnose.verdict import Verdict
 from ddpguard._diagnose.words import duration
@@ -24,36 +25,46 @@ class Announcer:
         self.error: Finding | None = None
         self.is_interrupted = self.was_stopped = False
         self.ends: dict[int, events.Event] = {}
+        self.on_event: Callable[[events.Event], None] = lambda _: None
+        self._is_supervised = True
         self._said: set[str] = set()
         self._passing: list[tuple[Finding, float, float]] = []  # first and last seen
         self.catch_up()
 
-    def catch_up(self) -> None:
+    def catch_up(self) -> list[events.Event]:
         """With the supervisor, and with an earlier monitor of this attempt."""
-        for event in self._reader.new_events():
-            self.is_interrupted |= event.kind == events.INTERRUPTED
-            self.was_stopped |= event.kind == events.STOPPING
-            if event.kind == events.ENDED:
-                self.ends[event.pid] = event
-            elif event.kind == events.FINDING and event.finding:
-                self._said.add(event.finding.code)
-                self.error = self.error or (
-                    event.finding if event.finding.severity == ERROR else None
-                )
+        news = self._reader.new_events()
+        for event in news:
+            self._note(event)
+        return news
+
+    def _note(self, event: events.Event) -> None:
+        self.is_interrupted |= event.kind == events.INTERRUPTED
+        self.was_stopped |= event.kind == events.STOPPING
+        self._is_supervised &= event.kind != events.UNSUPERVISED
+        if event.kind == events.ENDED:
+            self.ends[event.pid] = event
+        elif event.kind == events.FINDING and event.finding:
+            self._said.add(event.finding.code)
+            self.error = self.error or (event.finding if event.finding.severity == ERROR else None)
 
     @property
     def offset(self) -> int:
         return self._reader.offset
 
     def emit(self, event: events.Event) -> None:
-        is_saved = False
+        self.on_event(event)
+        self._note(event)
+        was_supervised = self._is_supervised
         with contextlib.suppress(OSError):
             events.append(self._attempt, event)
-            is_saved = True
+        news = self.catch_up()
+        is_saved = event in news
+        earlier = news[: news.index(event)] if is_saved else news
+        was_supervised &= all(other.kind != events.UNSUPERVISED for other in earlier)
         supervisor = self._description and self._description.supervisor
-        if not (is_saved and supervisor and processes.is_alive(supervisor)):
+        if not (is_saved and was_supervised and supervisor and processes.is_alive(supervisor)):
             self.log.event(event, os.path.dirname(self._attempt) if is_saved else "")
-        self.catch_up()
 
     def announce(self, verdicts: list[Verdict], now: float, is_healthy: bool) -> None:
         for verdict in reversed(verdicts):  # the error last, where it is read first

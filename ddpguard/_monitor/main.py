@@ -8,18 +8,20 @@ import signal
 import time
 
 from ddpguard._diagnose import disagreements, endings, engine, whereabouts
-from ddpguard._diagnose.verdict import Verdict
 from ddpguard._diagnose.waits import waited_calls
 from ddpguard._errors import RunFolderError
+from ddpguard._finding import Finding
 from ddpguard._monitor import stopping, surroundings
 from ddpguard._monitor.announcer import Announcer
+from ddpguard._monitor.cluster import Cluster
 from ddpguard._monitor.member import Member
 from ddpguard._record import events, facts, layout, processes, sidecar, view
 from ddpguard._record.reader import RECENT_CALLS, record_stems
 
 _POLL, _LOOK_EVERY, _IDLE_LOOK_EVERY = 0.05, 0.25, 1.0
 _SUSPENDED_AFTER = 2.0
-_LONGEST_HOLD = 4.0  # of a rank that has asked for a verdict which is not ripe
+_HOSTS_HEAR_WITHIN = 1.0
+_LONGEST_HOLD = 5.0  # of a rank that has asked for a verdict which is not ripe
 _CALLBACK_PATIENCE, _RAISING_PATIENCE = 30.0, 2.0
 
 
@@ -28,6 +30,7 @@ class Monitor:
         self._attempt = attempt
         self._announcer = Announcer(attempt)
         self._surroundings = surroundings.Surroundings()
+        self._cluster = Cluster(self._announcer)
         self._members: dict[str, Member] = {}
         self._unreadable: set[str] = set()
         self._looked_at = self._polled_at = self._moved_at = time.monotonic()
@@ -42,9 +45,10 @@ class Monitor:
         while not self._is_done:
             now = time.monotonic()
             if now - self._polled_at > _SUSPENDED_AFTER:
+                self._cluster.woke_up(now)
                 for member in self._members.values():
                     member.resumed_at = now
-            has_news = self._admit() | self._notice_ends(now)
+            has_news = self._admit() | self._notice_ends(now) | self._cluster.has_news
             tickets = {
                 member: ticket for member in self._members.values() if (ticket := member.ticket)
             }
@@ -53,13 +57,16 @@ class Monitor:
                 self._step(tickets)
             self._polled_at = time.monotonic()
             time.sleep(_POLL)
+        self._cluster.close()
 
     def _period(self) -> float:
         """While every rank is moving, only a silent mismatch could be found; that can wait."""
         totals = [member.reader.get(layout.COUNT_AT) for member in self._members.values()]
         if totals != self._totals:
             self._totals, self._moved_at = totals, time.monotonic()
-        return _IDLE_LOOK_EVERY if time.monotonic() - self._moved_at < 0.1 else _LOOK_EVERY
+        is_moving = time.monotonic() - self._moved_at < 0.1
+        idle = _IDLE_LOOK_EVERY / 2 if self._cluster.is_active else _IDLE_LOOK_EVERY
+        return idle if is_moving else _LOOK_EVERY
 
     def _admit(self) -> bool:
         known = len(self._members)
@@ -100,49 +107,56 @@ class Monitor:
         is_uneven = (is_still or job.over) and max(totals) - min(totals) > RECENT_CALLS // 2
         return bool(parted) or (is_uneven and (totals != self._deep_totals or self._is_urgent))
 
-    def _step(self, tickets: dict[Member, int]) -> None:
-        announcer = self._announcer
-        announcer.catch_up()
-        job = self._look(RECENT_CALLS)
-        if self._needs_depth(job):
-            self._deep_totals = [rank.total_calls for rank in job.ranks]
-            job = self._look(layout.SLOTS)
+    def _gather(self, is_asking: bool) -> tuple[view.Job, view.Job]:
+        """This host's part of the job, and all that is known of it."""
+        self._announcer.catch_up()
+        local = self._look(RECENT_CALLS)
+        if self._needs_depth(local):
+            self._deep_totals = [rank.total_calls for rank in local.ranks]
+            local = self._look(layout.SLOTS)
         now = time.monotonic()
-        if any(_has_waited(rank) for rank in job.ranks):
-            self._surroundings.add_to(job, now)
-        verdicts = [] if announcer.was_stopped else engine.diagnose(job)
+        is_awaited_elsewhere = self._cluster.is_active and now - self._moved_at > 0.5
+        if is_awaited_elsewhere or any(map(_has_waited, local.ranks)):
+            self._surroundings.add_to(local, now)
+        return local, self._cluster.widen(local, list(self._members.values()), is_asking, now)
+
+    def _step(self, tickets: dict[Member, int]) -> None:
+        announcer, cluster = self._announcer, self._cluster
+        local, job = self._gather(bool(tickets))
+        now = time.monotonic()
+        verdicts = cluster.review(job, [] if announcer.was_stopped else engine.diagnose(job), now)
         fault = next((verdict for verdict in verdicts if verdict.is_error), None)
-        if fault is None and any(v.finding.code == "collective-mismatch" for v in verdicts):
-            self._hopeless |= set(disagreements.out_of_step(job))
+        if fault is None and (verdicts or cluster.is_active):
+            self._hopeless |= set(disagreements.out_of_step(local)) if self._deep_totals else set()
         announcer.log.format = job.settings.log_format
         is_healthy = not any(map(endings.has_failed, job.ranks)) and not job.interrupted
         announcer.announce(verdicts, now, is_healthy)
-        self._is_urgent = fault is not None and not fault.ripe
-        self._asked_at = (self._asked_at or now) if tickets else None
-        if (
-            fault is not None
-            and fault.ripe
-            and fault.stops
-            and job.settings.on_error == "stop"
-            and not job.over
-        ):
-            self._stop(fault, tickets)
-        elif not self._is_urgent or now - (self._asked_at or now) > _LONGEST_HOLD:
+
+        is_over = all(map(_is_finished, local.ranks))
+        self._asked_at = (self._asked_at or now) if tickets or is_over else None
+        is_settled = (fault is None or fault.ripe) and (
+            self._asked_at is None or cluster.may_release(job, self._asked_at, now)
+        )
+        self._is_urgent = not is_settled and now - (self._asked_at or now) <= _LONGEST_HOLD
+        must_stop = cluster.must_stop or (
+            fault is not None and fault.ripe and fault.stops and not job.over
+        )
+        finding = announcer.error or (fault and fault.finding)
+        if finding and must_stop and job.settings.on_error == "stop" and not announcer.was_stopped:
+            self._stop(finding, tickets)
+        elif not self._is_urgent:
             self._answer(tickets)
+            self._asked_at = self._asked_at if is_over else None
         for member in self._members.values():
             member.forget_old_kills()
-        if all(
-            rank.process == view.GONE or rank.status.phase == facts.CLOSED or rank.status.off
-            for rank in job.ranks
-        ):
+        if is_over:
             self._finish(job)
 
     def _answer(self, tickets: dict[Member, int]) -> None:
         for member, ticket in tickets.items():
             member.reader.put(layout.CHECK_DONE_AT, ticket)
 
-    def _stop(self, fault: Verdict, tickets: dict[Member, int]) -> None:
-        finding = self._announcer.error or fault.finding
+    def _stop(self, finding: Finding, tickets: dict[Member, int]) -> None:
         self._announcer.emit(events.Event(events.STOPPING, finding=finding))
         members = [m for m in self._members.values() if m.reader.status().phase != facts.CLOSED]
         ranks = [member.process for member in members]
@@ -151,6 +165,7 @@ class Monitor:
         def have_heard() -> bool:
             return all(map(self._has_heard, members))
 
+        stopping.wait_until(self._cluster.have_all_heard, _HOSTS_HEAR_WITHIN)
         stopping.wait_until(have_heard, _CALLBACK_PATIENCE)
         asking = {m: ticket for m in members if (ticket := m.ticket)} or tickets
         self._answer(asking)  # these raise in the script's own thread, and get time to tidy up
@@ -176,6 +191,10 @@ class Monitor:
         if self._announcer.error is None and is_cut_short:
             for line in whereabouts.describe(job):
                 self._announcer.emit(events.Event(events.NOTE, line))
+
+
+def _is_finished(rank: view.Rank) -> bool:
+    return rank.process == view.GONE or rank.status.phase == facts.CLOSED or bool(rank.status.off)
 
 
 def _has_waited(rank: view.Rank) -> bool:

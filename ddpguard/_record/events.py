@@ -19,6 +19,8 @@ STOPPING = "stopping"
 INTERRUPTED = "interrupted"  # the user or a scheduler signalled the job
 ENDED = "ended"  # a rank's process is gone
 NOTE = "note"
+JOINED = "joined"  # `job` names the attempt on all of its hosts
+UNSUPERVISED = "unsupervised"  # the supervisor prints nothing that follows
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Event:
     at: float = 0.0
     wait_status: Optional[int] = None
     out_of_memory: str = ""
+    job: str = ""
 
 
 def append(attempt: str, event: Event) -> None:

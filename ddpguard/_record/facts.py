@@ -229,6 +229,7 @@ class Rendezvous:
     timeout_given: bool = False
     backends: Tuple[str, ...] = ("gloo",)  # those that this build of torch has
     failure: Optional[Raised] = None
+    generation: int = 0  # default groups that this process has had before
     port_owner: Optional[str] = None  # who listened on the port when serving it failed
 
 

@@ -7,9 +7,11 @@ An attempt is one life of the default process group on one host. An elastic rest
 from __future__ import annotations
 
 import contextlib
+import glob
 import itertools
 import os
 import re
+import shutil
 import socket
 import stat
 import tempfile
@@ -18,11 +20,13 @@ from dataclasses import dataclass
 from typing import Optional
 
 from ddpguard._errors import RunFolderError
-from ddpguard._record import codec, layout
+from ddpguard._record import codec, events, layout
 from ddpguard._record.facts import Process
 from ddpguard._record.writer import create_private
 
 DEFAULT_ROOT = "ddpguard-runs"
+RUNS_KEPT, _KEPT_ANYWAY = 20, 24 * 3600
+_RUN_NAME = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d(\.\d+)?")
 _ATTEMPT_FILE = "attempt.json"
 _ATTEMPT_NAME = re.compile(r"attempt-(\d+)")
 
@@ -62,7 +66,22 @@ def new_run_folder(root: str) -> str:
         with contextlib.suppress(FileExistsError):
             os.mkdir(path, 0o700)
             break
+    _prune(root)
     return path
+
+
+def _prune(root: str) -> None:
+    """Only folders that ddpguard named, and that nothing has been written to for a day."""
+    runs = sorted(name for name in os.listdir(root) if _RUN_NAME.fullmatch(name))
+    for path in (os.path.join(root, name) for name in runs[:-RUNS_KEPT]):
+        with contextlib.suppress(OSError):
+            attempts = list(_numbered_attempts(path).values())
+            is_all_ours = len(attempts) == len(os.listdir(path))
+            if (
+                is_all_ours
+                and time.time() - max(map(_last_written, [path, *attempts])) > _KEPT_ANYWAY
+            ):
+                shutil.rmtree(path)
 
 
 def describe_attempt(run: str = "", supervisor: Process | None = None) -> Attempt:
@@ -128,7 +147,22 @@ def _last_written(folder: str) -> float:
     return 0.0
 
 
-def find_run(path: str | None) -> str:
+def find_runs(path: str | None) -> list[str]:
+    """Hosts that share the default root each make a folder of their own in it."""
+    run = _find_run(path)
+    jobs = (
+        _jobs_in(run) if os.path.normpath(path or DEFAULT_ROOT) == os.path.dirname(run) else set()
+    )
+    siblings = glob.glob(os.path.join(glob.escape(os.path.dirname(run)), "*")) if jobs else []
+    return [run, *(other for other in sorted(siblings) if other != run and jobs & _jobs_in(other))]
+
+
+def _jobs_in(run_folder: str) -> set[str]:
+    attempts = glob.glob(os.path.join(glob.escape(run_folder), "attempt-*"))
+    return {e.job for path in attempts for e in events.EventReader(path).new_events() if e.job}
+
+
+def _find_run(path: str | None) -> str:
     """The run folder that `path` means: itself, an attempt's parent, or the latest run in it."""
     folder = os.path.normpath(path or DEFAULT_ROOT)
     if not os.path.isdir(folder):

@@ -41,6 +41,7 @@ SIGNATURE_SIZE = 95
 WAIT = struct.Struct("<dQQ")  # the start of a call: time, awaited after, lane
 # ...index, channel, site, position, digest, step, epoch, flags, signature as JSON
 CALL = struct.Struct(f"{WAIT.format}QIIQQqiB{SIGNATURE_SIZE}s")
+CALL_PLACE = struct.Struct("<32xI4xQ")  # only the channel and the position
 FLAGS_OFFSET = CALL.size - SIGNATURE_SIZE - 1
 
 RING_SIZE = CALLS_AT + SLOTS * CALL.size

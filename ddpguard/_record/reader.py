@@ -9,7 +9,7 @@ import json
 import os
 import re
 import zlib
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Callable, NamedTuple, TypeVar
 
 from ddpguard._errors import RunFolderError
 from ddpguard._record import codec, facts, layout, traces, view
@@ -32,7 +32,7 @@ class Pulse(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _decode_signature(text: bytes) -> view.Signature:
+def decode_signature(text: bytes) -> view.Signature:
     op, dtype, elements, reduce_op, root, shape = json.loads(text.rstrip(b"\0"))
     return view.Signature(
         str(op),
@@ -193,6 +193,23 @@ class RecordReader:
             rank.terminated_at = terminated - pulse.wall_clock + pulse.heartbeat
         return rank
 
+    def calls_where(self, after: int, wanted: Callable[[str, int], bool]) -> list[view.Call]:
+        """Those with an index above `after` whose channel key and position are `wanted`."""
+        total = self.get(layout.COUNT_AT)
+        self._read_notes()
+        states, size = self._bytes(layout.STATES_AT, layout.SLOTS), layout.CALL.size
+        rows = self._bytes(layout.CALLS_AT, layout.SLOTS * size) if total > after else b""
+        overwritten = self.get(layout.COUNT_AT) + 1 - layout.SLOTS
+        calls = []
+        for index in range(max(after, overwritten, 0) + 1, total + 1):
+            start = index % layout.SLOTS * size
+            number, position = layout.CALL_PLACE.unpack_from(rows, start)
+            if number in self._channels and wanted(self._channels[number].key, position):
+                calls.append(
+                    self._call(index, states[index % layout.SLOTS], rows[start : start + size])
+                )
+        return [call for call in calls if call is not None]
+
     def _positions(self) -> list[tuple[int, ...]]:
         size = layout.POSITION.size * (max(self._channels, default=0) + 1)
         return list(layout.POSITION.iter_unpack(self._bytes(layout.POSITIONS_AT, size)))
@@ -239,7 +256,7 @@ class RecordReader:
         if index != wanted or channel not in self._channels or state == view.REJECTED:
             return None
         try:
-            signature = _decode_signature(text)
+            signature = decode_signature(text)
         except (ValueError, TypeError):
             return None
         return view.Call(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import zlib
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from ddpguard._ranks import unfold
 from ddpguard._record import facts
@@ -87,8 +87,8 @@ class Death:
 
     at: float
     signal: str = ""
-    status: int | None = None
-    site: facts.Site | None = None
+    status: Optional[int] = None
+    site: Optional[facts.Site] = None
     out_of_memory: str = ""  # the counter that showed a kill
 
 
@@ -126,6 +126,15 @@ class Rank:
 
 
 @dataclass
+class Silence:
+    """A host that has stopped reporting, with its ranks as they were last known."""
+
+    ranks: list[Rank]
+    seconds: float
+    problem: str = ""  # what became of the store, if it is this host that has lost touch
+
+
+@dataclass
 class Job:
     ranks: list[Rank]
     settings: Settings = field(default_factory=Settings)
@@ -134,6 +143,8 @@ class Job:
     store_problem: str = ""  # "refused", "unresolvable" or "silent"; empty if it answers
     store_is_local: bool = False
     shm_free: int | None = None
+    silent: list[Silence] = field(default_factory=list)  # their ranks are not in `ranks`
+    heard_at: float = float("inf")  # every other host has reported since then
 
     @functools.cached_property
     def by_rank(self) -> dict[int, Rank]:
@@ -165,7 +176,7 @@ class Job:
 
     @functools.cached_property
     def over(self) -> bool:
-        return all(rank.process == GONE for rank in self.ranks)
+        return all(rank.process == GONE for rank in self.ranks) and self.heard_at == float("inf")
 
 
 def job_of(ranks: list[Rank], interrupted: bool = False) -> Job:

@@ -148,3 +148,16 @@ def test_the_rank_that_nccls_watchdog_aborts_is_only_the_waiter():
         [1],
         True,
     )
+
+
+def test_a_silent_host_matters_only_while_someone_waits_for_it():
+    first, second = world(2)
+    silence = {"silent": [view.Silence([second], 30.0)]}
+    assert found([first], silence) == []
+    assert found([first.waits(ago=20)], silence, strict=True) == [
+        ("warning", "node-unreachable", [1])
+    ]
+    assert found([first], silence, timeout=15) == [("error", "node-unreachable", [1])]
+    first.calls[0].state = view.FAILED
+    first.raises("RuntimeError", "reset", from_backend=True)
+    assert found([first], silence) == [("error", "node-unreachable", [1])]

@@ -19,7 +19,7 @@ from ddpguard._cli import report
 
 SUPPORT = Path(__file__).parent
 DDPGUARD = [sys.executable, "-m", "ddpguard"]
-LIMIT = 150
+LIMIT = int(os.environ.get("TEST_LIMIT", "150"))
 HEADER = """\
 import os, signal, sys, threading, time
 from datetime import timedelta
@@ -115,7 +115,7 @@ class Job:
         self.process.wait()
 
     def report(self):
-        return report.build(str(self.folder / "ddpguard-runs"))
+        return report.build([str(self.folder / "ddpguard-runs")])
 
     def verdict(self, code, culprits=None, *mentions):
         """Checks that the job failed with one error, which cites a line marked `# here`."""

@@ -35,12 +35,12 @@ def messages(group, source, target, tag=0):
 
 
 class Rank(view.Rank):
-    def __init__(self, number, size, **environ):
+    def __init__(self, number, size, world=None, **environ):
         identity = facts.Identity(
             number, size, "node", facts.Process(100 + number, 1), {"torch": "2.13.0"}, environ
         )
         super().__init__(identity, facts.Status(facts.READY), now=NOW, heartbeat=NOW)
-        self.world, self._digests = channel(range(size)), {}
+        self.world, self._digests = world or channel(range(size)), {}
 
     def call(self, signature=ALL_REDUCE, state=view.DONE, on=None, ago=5.0, at=None, **fields):
         on = on or self.world

@@ -14,7 +14,8 @@ MAY_IMPORT = {
     "_diagnose": {"_record"},
     "_present": {"_record"},
     "_capture": {"_record", "_diagnose"},
-    "_monitor": {"_record", "_diagnose", "_present"},
+    "_exchange": {"_record"},
+    "_monitor": {"_record", "_exchange", "_diagnose", "_present"},
 }
 
 

@@ -89,7 +89,10 @@ def test_the_local_rank_fix_works_however_os_is_imported(script, prefix):
 
 @pytest.mark.parametrize(
     ("source", "options"),
-    [(FLAG, ["--guard-only"]), (FLAG + b"args.local_rank = int(environ['LOCAL_RANK'])\n", [])],
+    [
+        (FLAG, ["--guard-only"]),
+        (FLAG + b"args = p.parse_args()\nargs.local_rank = int(environ['LOCAL_RANK'])\n", []),
+    ],
 )
 def test_the_local_rank_fix_is_left_out(script, source, options):
     script.write_bytes(source)

@@ -1,0 +1,1 @@
+"""How the monitors of several hosts talk, through the job's own TCPStore."""

@@ -1,0 +1,147 @@
+"""The monitor on any other host sends summaries, and carries out the leader's verdicts."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import time
+
+from ddpguard._exchange.link import SHORTEST_PERIOD, Address, Link, Message, slot_key
+from ddpguard._exchange.peer import Peer
+from ddpguard._exchange.store import MOST_BYTES, Store
+from ddpguard._exchange.summary import Lead, Summary, seal, unseal
+from ddpguard._finding import Finding
+from ddpguard._ranks import unfold
+from ddpguard._record import events, view
+
+_LONGEST_PERIOD = 60.0
+
+
+class Follower(Link):
+    def __init__(self, address: Address, rank: int) -> None:
+        super().__init__(address)
+        self._rank = rank
+        self.is_quick = True
+        self.lead: Lead | None = None
+        self.provisional: Finding | None = None
+        self.heard = 0
+        self._slot = 0
+        self._candidate: tuple[str, int] | None = None
+        self._leader, self._beat_at = Peer(), 0.0
+        self._summary: Summary | None = None
+        self._sent: tuple[int, int] | None = None
+        self._events: list[events.Event] = []
+        self._listener: threading.Thread | None = None
+        self._listening: Store | None = None
+
+    def publish(self, summary: Summary, is_urgent: bool) -> None:
+        self._summary = summary
+        if is_urgent:
+            self.hurry()
+
+    def new_events(self) -> list[events.Event]:
+        with self._lock:
+            news, self._events = self._events, []
+        return news
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._events)
+
+    def is_led(self, now: float) -> bool:
+        is_fresh = now - max(self._beat_at, self.awake_since) < self.patience
+        return (
+            self.lead is not None
+            and not self.lead.closed
+            and is_fresh
+            and "gone" not in self.problem
+        )
+
+    def is_signing_in(self, now: float) -> bool:
+        return (
+            self.lead is None
+            and now - self.started_at < self.patience
+            and "gone" not in self.problem
+        )
+
+    def was_answered(self, version: int) -> bool:
+        return self.lead is not None and self.lead.answered.get(str(self._slot), 0) >= version
+
+    def add_to(self, job: view.Job, now: float) -> None:
+        """For a verdict of its own, with the leader's host as it was last known."""
+        silence = now - max(self._beat_at or self.started_at, self.awake_since)
+        patience = 0.0 if "gone" in self.problem else self.patience
+        with self._lock:
+            self._leader.add_to(job, silence, patience, self.problem)
+        if self.lead is None and self.problem and silence > patience:
+            job.silent.append(view.Silence([], silence, self.problem))
+
+    def _turn(self, store: Store) -> None:
+        if self.job and self.lead and not self.lead.closed:
+            self._send(store)
+        lead = unseal(Lead, store.get([self.address.lead_key])[0])
+        if lead is None or (self.job and lead.job != self.job):
+            return
+        if not self.job and not self._sign_in(store, lead):
+            return
+        now = time.monotonic()
+        if self.lead is None or lead.beat != self.lead.beat:
+            self._beat_at = now
+        self.period = min(max(SHORTEST_PERIOD, lead.period), _LONGEST_PERIOD)
+        with self._lock:
+            self._leader.hear(lead.own, now)
+            self.lead = lead
+        if not lead.closed and not (self._listener and self._listener.is_alive()):
+            self._send(store)
+            self._listener = threading.Thread(target=self._listen, daemon=True)
+            self._listener.start()
+        elif lead.messages > self.heard + 32:  # it was cut off while those were cleared away
+            self._stop_listening()
+            self.heard = lead.messages - 32
+
+    def _sign_in(self, store: Store, lead: Lead) -> bool:
+        """Only with a leader that is seen to be alive: the key may be an earlier attempt's."""
+        seen, self._candidate = self._candidate, (lead.job, lead.beat)
+        if lead.closed or seen is None or seen == self._candidate or len(lead.job) > 32:
+            return False
+        try:
+            if self._rank in unfold(lead.claimed):  # a restart has overtaken the old leader's end
+                return False
+        except ValueError:
+            return False
+        self._slot = store.add(slot_key(lead.job, "slots"), 1)
+        self.job = lead.job
+        return True
+
+    def _send(self, store: Store) -> None:
+        summary = self._summary
+        if summary is None or (summary.version, self.heard) == self._sent:
+            return
+        sent = (summary.version, self.heard)
+        value = seal(dataclasses.replace(summary, heard=self.heard))
+        if len(value) <= MOST_BYTES:
+            store.set(slot_key(self.job, self._slot), value)
+        self._sent = sent
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError), contextlib.closing(self.address.connect()) as store:
+            self._listening = store
+            while not self._closing:
+                key = slot_key(self.job, f"message/{self.heard}")
+                store.wait(key)
+                message = unseal(Message, store.get([key])[0]) or Message()
+                with self._lock:
+                    self._leader.hear(message.own, time.monotonic())
+                    self.provisional = message.provisional or self.provisional
+                    self._events += [message.event] if message.event else []
+                    self.heard += 1
+
+    def _stop_listening(self) -> None:
+        if self._listening is not None:
+            self._listening.close()
+
+    def _tidy(self, store: Store) -> None:
+        self._stop_listening()
+        if self.job and self.lead and self.lead.closed:  # otherwise the leader clears it away
+            store.delete([slot_key(self.job, self._slot)])

@@ -1,0 +1,223 @@
+"""The monitor's part in a job on several hosts. With one host, it does nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import time
+
+from ddpguard._diagnose import disagreements
+from ddpguard._diagnose.verdict import Verdict
+from ddpguard._exchange.follower import Follower
+from ddpguard._exchange.leader import Leader
+from ddpguard._exchange.link import Address, Message
+from ddpguard._exchange.peer import has_ended
+from ddpguard._exchange.summary import Summary, pack
+from ddpguard._monitor import digest
+from ddpguard._monitor.announcer import Announcer
+from ddpguard._monitor.member import Member
+from ddpguard._record import events, facts, view
+
+_SHARED = (events.FINDING, events.RECOVERED, events.STOPPING)
+_LOCAL_RANKS_START_WITHIN = 2.0
+
+
+def _address(job: view.Job) -> Address | None:
+    """The store, if other hosts have ranks of this job."""
+    joined = [rank for rank in job.ranks if rank.status.rendezvous is not None]
+    if not joined or len({rank.rank for rank in joined}) >= joined[0].identity.world_size:
+        return None
+    first, asked = joined[0], joined[0].status.rendezvous or facts.Rendezvous()
+    local, port = first.identity.environ.get("LOCAL_WORLD_SIZE"), asked.values.get("port", "")
+    is_slow = first.since(asked.at) > _LOCAL_RANKS_START_WITHIN
+    is_known = local is not None or first.status.phase != facts.SETUP or is_slow
+    if (
+        not is_known
+        or local == str(first.identity.world_size)
+        or not port.isdigit()
+        or not 0 < int(port) < 65536
+    ):
+        return None
+    torch = tuple(map(int, re.findall(r"\d+", first.identity.versions.get("torch", ""))[:2]))
+    return Address(asked.values.get("host", ""), int(port), torch or (0, 0), asked.generation)
+
+
+class Cluster:
+    def __init__(self, announcer: Announcer) -> None:
+        self._announcer = announcer
+        self._link: Leader | Follower | None = None
+        self._digest = digest.Digest()
+        self._version = self._asked_version = 0
+        self._state: object = None
+        self._sent_at = 0.0
+        self._searching_since = 0.0
+        self._judged_alone = False
+        self._provisional = self._joined = ""
+        self.must_stop = False
+        announcer.on_event = self._share
+
+    @property
+    def is_active(self) -> bool:
+        return self._link is not None
+
+    @property
+    def has_news(self) -> bool:
+        return self._link is not None and self._link.has_news
+
+    def woke_up(self, now: float) -> None:
+        if self._link is not None:
+            self._link.awake_since = now
+
+    def _share(self, event: events.Event) -> None:
+        if isinstance(self._link, Leader) and event.kind in _SHARED:
+            self._link.send(Message(event))
+
+    def _connect(self, job: view.Job) -> None:
+        address, leads = _address(job), any(r.rank == 0 and r.status.rendezvous for r in job.ranks)
+        if self._link is not None and not self._link.job and (leads or address is None):
+            self._link.close(0.0)  # the other ranks were on this host after all
+            self._link = None
+        if self._link is None and address is not None:
+            size = job.ranks[0].identity.world_size
+            self._link = Leader(address, size) if leads else Follower(address, job.ranks[0].rank)
+            self._link.start()
+        if self._link is not None and self._link.job != self._joined:
+            self._joined = self._link.job
+            self._digest.renew()
+            self._announcer.emit(events.Event(events.JOINED, job=self._joined))
+
+    def widen(self, job: view.Job, members: list[Member], is_asking: bool, now: float) -> view.Job:
+        """Tells the others of `job`, this host's part, and gives what is known of the whole."""
+        self._connect(job)
+        link = self._link
+        if link is None:
+            return job
+        lead = link.lead
+        by_process = {member.process: member for member in members}
+        wanted = lead.wanted if lead else {}
+        history = [
+            self._digest.history(by_process[r.identity.process], r, wanted) for r in job.ranks
+        ]
+        is_amiss = any(map(digest.is_amiss, job.ranks))
+        is_asking = is_asking or all(rank.process == view.GONE for rank in job.ranks)
+        state = (
+            [(r.process, r.status.phase, has_ended(r), digest.is_amiss(r)) for r in job.ranks],
+            is_asking,
+            job.interrupted,
+            getattr(link, "heard", 0),
+        )
+        is_urgent = state != self._state
+        if is_urgent or now - self._sent_at >= link.period / 2:
+            self._version += 1
+            if is_urgent:
+                self._asked_version = self._version
+            self._state, self._sent_at = state, now
+            packed = self._digest.pack(
+                job.ranks, history, is_amiss or bool(lead and lead.wants_all)
+            )
+            starting = {str(number): site for number, site in job.starting.items()}
+            self._publish(
+                Summary(self._version, now, packed, starting, is_asking, job.interrupted),
+                job,
+                is_urgent,
+            )
+        link.is_quick = (
+            is_asking or not link.job or (isinstance(link, Leader) and now - link.started_at < 2)
+        )
+        ranks = [
+            dataclasses.replace(r, calls=digest.merged(calls, r.calls))
+            for r, calls in zip(job.ranks, history)
+        ]
+        whole = dataclasses.replace(job, ranks=ranks, starting=dict(job.starting), silent=[])
+        link.add_to(whole, now)
+        whole.ranks.sort(key=lambda rank: rank.rank)
+        return whole
+
+    def _publish(self, news: Summary, job: view.Job, is_urgent: bool) -> None:
+        link = self._link
+        if isinstance(link, Follower):
+            news.error = self._announcer.error if self._judged_alone else None
+            link.publish(news, is_urgent)
+        elif link is not None:
+            # Others need it only once the leader is gone, so it is kept brief until ranks end.
+            is_ending = any(map(has_ended, job.ranks))
+            brief = [
+                dataclasses.replace(
+                    r, calls=r.calls[-1:], stacks=facts.Stacks(), groups=[], models=[]
+                )
+                for r in job.ranks
+            ]
+            link.lead.own = (
+                news if is_ending else dataclasses.replace(news, packed=pack(brief, False))
+            )
+            if is_urgent and is_ending:
+                link.send(Message(own=news))
+
+    def review(self, job: view.Job, verdicts: list[Verdict], now: float) -> list[Verdict]:
+        """The verdicts that this monitor is to announce."""
+        link = self._link
+        if isinstance(link, Leader):
+            return self._lead(link, job, verdicts)
+        return verdicts if link is None else self._follow(link, verdicts, now)
+
+    def _lead(self, link: Leader, job: view.Job, verdicts: list[Verdict]) -> list[Verdict]:
+        fault = next((verdict for verdict in verdicts if verdict.is_error), None)
+        link.lead.wanted = wanted = disagreements.unexplained_spans(job)
+        link.lead.wants_all = bool(verdicts and (fault or any(v.passing for v in verdicts))) or any(
+            map(digest.is_amiss, job.ranks)
+        )
+        link.is_quick |= fault is not None and self._announcer.error is None
+        if wanted:  # the call may yet be found on the other hosts
+            self._searching_since = self._searching_since or time.monotonic()
+            if time.monotonic() - self._searching_since < 4 * link.patience:
+                verdicts = [
+                    v for v in verdicts if v.is_error or v.finding.code != "collective-mismatch"
+                ]
+            else:
+                link.lead.wanted = {}
+        if fault is not None and not fault.ripe and fault.finding.summary != self._provisional:
+            self._provisional = fault.finding.summary
+            link.send(Message(provisional=fault.finding))
+        adopted = link.adopted_error
+        if fault is None and adopted is not None and adopted.code != "node-unreachable":
+            verdicts = [Verdict(adopted), *verdicts]
+        if fault is None or fault.ripe:
+            link.answer()
+        return verdicts
+
+    def _follow(self, link: Follower, verdicts: list[Verdict], now: float) -> list[Verdict]:
+        for event in link.new_events():
+            is_repeat = event.kind == events.FINDING and self._announcer.error is not None
+            if event.kind == events.STOPPING:
+                self.must_stop = True
+            elif event.kind in _SHARED and not is_repeat:
+                self._announcer.emit(events.Event(event.kind, event.message, event.finding))
+        fault = next((verdict for verdict in verdicts if verdict.is_error), None)
+        if link.is_led(now) or link.is_signing_in(now):
+            return []
+        if fault is not None and link.provisional is not None and link.provisional.summary:
+            verdicts = [Verdict(link.provisional, stops=fault.stops)]
+        if fault is not None and self._announcer.error is None:
+            self._judged_alone = True
+        return verdicts
+
+    def may_release(self, job: view.Job, asked_at: float, now: float) -> bool:
+        """Whether the other hosts have had their say on what happened here until `asked_at`."""
+        link = self._link
+        if isinstance(link, Follower):
+            is_waiting = link.is_led(now) or link.is_signing_in(now)
+            return not is_waiting or (
+                link.was_answered(self._asked_version)
+                and not link.has_news
+                and link.lead is not None
+                and link.heard >= link.lead.messages
+            )
+        return link is None or (job.heard_at >= asked_at and link.all_have_heard(now))
+
+    def have_all_heard(self) -> bool:
+        """For a leader that is about to end the ranks, and with them perhaps the store."""
+        return not isinstance(self._link, Leader) or self._link.all_have_heard(time.monotonic())
+
+    def close(self) -> None:
+        if self._link is not None:
+            self._link.close()

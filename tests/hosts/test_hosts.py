@@ -1,0 +1,156 @@
+"""Jobs on several hosts that share nothing but a network."""
+
+import re
+
+import pytest
+from support.jobs import wait_until
+
+MISMATCH = """
+rank = start()
+for i in range(20):
+    dist.all_reduce(torch.ones(1))
+    if rank == 2 and i == 9:
+        dist.barrier()  # here
+"""
+STEADY = """
+rank = start()
+dist.barrier()
+say("running")
+wait_for_file("go")
+dist.all_reduce(torch.ones(1))  # here
+wait_for_file("end")
+dist.barrier()
+"""
+
+
+def headlines(jobs):
+    return [re.findall(r"^error\[.*", job.output, re.MULTILINE)[-1:] for job in jobs]
+
+
+def assert_same_verdict(jobs, code, culprits, *mentions):
+    for job in jobs:
+        job.verdict(code, culprits, *mentions)
+    assert all(line == headlines(jobs)[0] for line in headlines(jobs))
+
+
+def sign_in(hosts, jobs):
+    """Until the hosts have heard from one another."""
+
+    def joined():
+        files = list(hosts.folder.glob("*/ddpguard-runs/*/attempt-1/events.jsonl"))
+        return sum('"joined"' in file.read_text() for file in files) == len(jobs)
+
+    wait_until(joined, "the hosts")
+    jobs[0].wait_for("running")
+
+
+@pytest.mark.parametrize("how", ["torchrun", "api"])
+def test_every_host_prints_the_same_verdict_and_stops(hosts, how):
+    jobs = hosts.run(MISMATCH, how=how)
+    assert_same_verdict(jobs, "collective-mismatch", [2], "rank 2 on node1")
+    merged = hosts.merged_report()
+    assert ([f.code for f in merged.findings], len(merged.ranks)) == (["collective-mismatch"], 3)
+
+
+def test_one_supervisor_for_each_task_and_a_shared_folder(hosts):
+    jobs = hosts.run(MISMATCH, how="srun", shared=True)
+    assert sum(job.output.count("error[collective-mismatch]") for job in jobs) == 2  # once a host
+    assert all(job.status for job in jobs)
+    assert [rank.host for rank in jobs[0].report().ranks] == ["node0", "node0", "node1"]
+
+
+@pytest.mark.parametrize("how", ["torchrun", "api"])
+def test_a_healthy_job_is_quiet(hosts, how):
+    source = "rank = start(); [step(*built) for built in [build()] for _ in range(50)]; dist.barrier(); time.sleep(2 * (rank == 2))"
+    for job in hosts.run(source, how=how):
+        job.assert_healthy()
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"),
+    [
+        ("if rank == 1: os.kill(os.getpid(), signal.SIGKILL)", "rank-died"),
+        ("if rank == 1: raise KeyError('x')", "rank-raised"),
+        ("if rank == 1: dist.recv(torch.ones(1), 2)", "deadlock"),
+    ],
+)
+def test_a_fault_on_a_host_that_has_only_that_rank(hosts, fault, code):
+    jobs = hosts.run(f"rank = start(); dist.barrier()\n{fault}\ndist.barrier()", (1, 1, 1))
+    assert_same_verdict(jobs, code, [1], "node1")
+
+
+def test_the_stores_own_rank_raises(hosts):
+    jobs = hosts.run(
+        "rank = start(); dist.barrier()\nassert rank, 'no data'\ndist.barrier()", (1, 1), "api"
+    )
+    assert_same_verdict(jobs, "rank-raised", [0], "no data")
+
+
+def test_the_stores_own_rank_leaves_early(hosts):
+    source = (
+        "rank = start(); dist.barrier()\nif rank == 0: sys.exit(0)\ntime.sleep(4); dist.barrier()"
+    )
+    hosts.run(source, (1, 1), "api")[1].verdict("rank-exited", [0])
+
+
+def test_a_late_ranks_stack_reaches_the_other_host(hosts):
+    source = "rank = start(); dist.barrier()\nif rank == 1: time.sleep(999)  # here\ndist.barrier()"
+    assert_same_verdict(hosts.run(source, (1, 1), flags=["--timeout=4"]), "rank-stalled", [1])
+
+
+def test_a_silent_mismatch_in_a_job_in_full_flow(hosts):
+    source = """
+        rank = start()
+        for i in range(10**9):
+            dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if (rank, i) == (2, 300) else dist.ReduceOp.SUM)  # here
+            time.sleep(0.002)
+        """
+    assert_same_verdict(hosts.run(source), "collective-mismatch", [2], "MAX")
+
+
+def test_a_partition_that_heals_is_a_warning(hosts):
+    jobs = hosts.start(STEADY, (1, 1))
+    sign_in(hosts, jobs)
+    hosts.cut(1), hosts.signal("go")
+    for job in jobs:
+        job.wait_for("warning[node-unreachable]")
+    hosts.heal(1)
+    for job in jobs:
+        job.wait_for("recovered")
+    hosts.signal("end")
+    assert [job.wait().status for job in jobs] == [0, 0]
+
+
+def test_a_partition_that_lasts_stops_both_sides_at_the_timeout(hosts):
+    jobs = hosts.start(STEADY, (1, 1), flags=["--timeout=6"])
+    sign_in(hosts, jobs)
+    hosts.cut(1), hosts.signal("go")
+    jobs[0].wait().verdict("node-unreachable", None)
+    jobs[1].wait().verdict("node-unreachable", [0], "node0", "last known")
+
+
+def test_the_stores_host_is_lost(hosts):
+    jobs = hosts.start(STEADY, (1, 1))
+    sign_in(hosts, jobs)
+    jobs[0].kill(), hosts.signal("go")
+    jobs[1].wait().verdict("node-unreachable", [0], "is gone")
+
+
+def test_an_elastic_restart_starts_afresh_and_leaves_no_old_keys(hosts):
+    source = """
+        rank, attempt = int(os.environ["RANK"]), os.environ["TORCHELASTIC_RESTART_COUNT"]
+        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), 2, False, wait_for_workers=False)
+        start(store=dist.PrefixStore(attempt, store), rank=rank, world_size=2)
+        dist.barrier()
+        if attempt == "0" and rank == 1:
+            dist.broadcast(torch.ones(1), 0)
+        time.sleep(2 * int(attempt))
+        dist.barrier()
+        if hasattr(store, "list_keys") and rank == 0:
+            say(f"jobs in the store: {len({key.split('/')[1] for key in store.list_keys() if key.startswith('ddpguard/')} - {'lead'})}")
+        dist.barrier()
+        """
+    jobs = hosts.run(source, (1, 1), "torchrun", restarts=1)
+    assert [job.status for job in jobs] == [0, 0]
+    assert [finding.code for finding in hosts.merged_report().findings] == ["collective-mismatch"]
+    assert re.findall(r"jobs in the store: (\d+)", jobs[0].output) in (["1"], [])

@@ -1,0 +1,94 @@
+"""The store client against torch's own server, and what is read from the store."""
+
+import json
+import random
+import threading
+import zlib
+
+import pytest
+from support.records import BARRIER, NOW, found, world
+from support.versions import TORCH
+
+from ddpguard._diagnose import engine
+from ddpguard._exchange import summary
+from ddpguard._exchange.peer import Peer
+from ddpguard._exchange.store import MOST_BYTES, Store
+from ddpguard._record import view
+
+
+@pytest.fixture
+def server():
+    from torch.distributed import TCPStore
+
+    return TCPStore("127.0.0.1", 0, 1, True)
+
+
+def test_the_client_speaks_the_servers_protocol(server):
+    store = Store("127.0.0.1", server.port, TORCH, 60)
+    before = server.num_keys()
+    store.set("/a", b"\0one")
+    assert (store.add("/n", 2), store.add("/n", 3)) == (2, 5)
+    server.set("b", "two")
+    server.set("big", "x" * (MOST_BYTES + 1))
+    assert server.get("a") == b"\0one"
+    assert store.get(["/b", "/absent", "/big", *["/a"] * 300]) == [
+        b"two",
+        None,
+        None,
+        *[b"\0one"] * 300,
+    ]
+    threading.Timer(0.05, server.set, ("later", "1")).start()
+    store.wait("/later")
+    store.delete(["/a", "/b", "/big", "/n", "/later", "/absent"])
+    assert server.num_keys() == before
+    store.close()
+
+
+def ranks():
+    made = [rank.sets_up(phase="ready").call() for rank in world(3)]
+    made[0].waits(), made[1].waits(), made[2].waits(BARRIER).raises()
+    return made
+
+
+def sealed(version=1):
+    return summary.seal(summary.Summary(version, NOW, summary.pack(ranks(), True)))
+
+
+def test_a_summary_gives_the_same_verdict_whatever_the_senders_clock():
+    peer = Peer()
+    assert peer.hear(summary.unseal(summary.Summary, sealed()), now=5 * NOW)
+    assert found(peer.ranks) == found(ranks()) == [("error", "collective-mismatch", [2])]
+    assert peer.ranks[0].since(peer.ranks[0].calls[-1].at) == pytest.approx(5)
+    assert peer.ranks[2].status.uncaught.at == pytest.approx(5 * NOW - 4)
+    assert not peer.hear(summary.unseal(summary.Summary, sealed()), now=6 * NOW)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"",
+        b"\x01junk",
+        b"\x02" + sealed()[1:],
+        sealed()[:-9],
+        b"\x01" + zlib.compress(b"[" * 10**5),
+        b"\x01" + zlib.compress(b" " * (40 << 20)),
+    ],
+    ids=["empty", "junk", "newer", "cut", "deep", "bomb"],
+)
+def test_malformed_data_is_refused(data):
+    assert summary.unseal(summary.Summary, data) is None
+
+
+def test_wrong_values_in_a_well_formed_summary_never_crash_the_reader():
+    rng, text, accepted = random.Random(0), zlib.decompress(sealed()[1:]), 0
+    for _ in range(1500):
+        whole = json.loads(text)
+        holder, key = whole["packed"], "ranks"
+        while isinstance(holder[key], list) and holder[key] and rng.random() < 0.9:
+            holder, key = holder[key], rng.randrange(len(holder[key]))
+        holder[key] = rng.choice([None, -1, 0, 2, 10**30, "x", [], {}, 1.5, float("nan")])
+        peer, data = Peer(), b"\x01" + zlib.compress(json.dumps(whole).encode())
+        if peer.hear(summary.unseal(summary.Summary, data), NOW):
+            engine.diagnose(view.job_of(peer.ranks))
+            accepted += 1
+    assert 0 < accepted < 1500
