@@ -23,7 +23,7 @@ demo: setup
 	$(DEMO)
 
 test: setup
-	$(BIN)/python -m pytest -q -m 'not standin'
+	$(BIN)/python -m pytest -q -n 2 -m 'not standin'
 
 lint: setup
 	$(BIN)/ruff check .
@@ -47,8 +47,8 @@ test-matrix:
 	  venv=.venv-torch-$${pair#*/}; \
 	  python$${pair%/*} -m venv $$venv; \
 	  $$venv/bin/pip install --quiet --upgrade pip; \
-	  $$venv/bin/pip install --quiet torch==$${pair#*/} 'numpy<2' pytest --editable .; \
-	  $$venv/bin/python -m pytest -q -m 'not standin and not packaging'; \
+	  $$venv/bin/pip install --quiet torch==$${pair#*/} 'numpy<2' pytest pytest-xdist --editable .; \
+	  $$venv/bin/python -m pytest -q -n 2 -m 'not standin and not packaging'; \
 	done
 
 bench: setup

@@ -40,6 +40,7 @@ class Job(contextlib.AbstractContextManager):
             "MASTER_PORT": str(free_port()),
             "WORLD_SIZE": str(ranks),
             "OMP_NUM_THREADS": "1",
+            "RES_OPTIONS": "attempts:0",
             "GLOO_SOCKET_IFNAME": "lo",
         }
         self.ranks = [

@@ -1,6 +1,7 @@
 """Diagnosis of simulated ranks, and the load of simulated hosts on a real TCPStore."""
 
 import multiprocessing
+import os
 import resource
 import subprocess
 import sys
@@ -77,7 +78,11 @@ def diagnose(size, fault):
 def store_load():
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with subprocess.Popen(
-        [sys.executable, "-c", SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [sys.executable, "-c", SERVER],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env={**os.environ, "RES_OPTIONS": "attempts:0"},
     ) as server:
         port, *release = map(int, server.stdout.readline().split())
         address = Address("127.0.0.1", port, tuple(release))

@@ -34,7 +34,7 @@ def fault():
 
 
 def make_step():
-    width, rows = (2048, 4096) if ON_GPU else (256, 384)
+    width, rows = (2048, 4096) if ON_GPU else (256, 288)
     layers = [m for _ in range(8) for m in (nn.Linear(width, width), nn.ReLU())]
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)

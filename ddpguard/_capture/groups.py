@@ -39,6 +39,7 @@ class GroupState:
         self.batch: list[Ticket] | None = None  # calls that will be handed over together
         self.checked_device = False
         self.reference: Any = None
+        self.shortcuts: dict[tuple[object, ...], tuple[Stream, tuple[bytes, int]]] = {}
         self.collectives: dict[str, Stream | None] = {}
         self._messages: dict[tuple[object, ...], Stream | None] = {}
 

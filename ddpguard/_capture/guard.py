@@ -109,6 +109,13 @@ class Guard:
 guard = Guard()
 
 
+def absorb(error: Exception) -> None:
+    """A fault of the guard's turns it off. Exceptions that are meant for the script go on."""
+    if isinstance(error, FindingError) or _came_from_signal_handler(error):
+        raise error
+    guard.turn_off(error)
+
+
 def safely(function: Function) -> Function:
     """A fault in `function` turns the guard off and gives None, as does every later call."""
 
@@ -118,12 +125,8 @@ def safely(function: Function) -> Function:
             return None
         try:
             return function(*args, **kwargs)
-        except FindingError:
-            raise
         except Exception as error:
-            if _came_from_signal_handler(error):
-                raise
-            guard.turn_off(error)
+            absorb(error)
             return None
 
     return cast(Function, safe)

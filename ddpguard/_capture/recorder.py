@@ -39,24 +39,43 @@ class Stream:
 class Ticket:
     """One recorded call."""
 
-    __slots__ = ("device", "digest", "index", "position", "recorder", "stream", "uncertain")
+    __slots__ = (
+        "at",
+        "device",
+        "digest",
+        "index",
+        "position",
+        "recorder",
+        "state_at",
+        "stream",
+        "thread",
+        "uncertain",
+    )
 
-    def __init__(self, recorder: Recorder, stream: Stream, index: int, digest: int) -> None:
-        self.recorder, self.stream, self.index, self.digest = recorder, stream, index, digest
+    def __init__(
+        self, recorder: Recorder, stream: Stream, index: int, digest: int, at: float, thread: int
+    ) -> None:
+        self.recorder = recorder
+        self.stream = stream
+        self.index = index
+        self.digest = digest
+        self.at = at
+        self.thread = thread
         self.position = stream.position
+        self.state_at = STATES_AT + index % SLOTS
         self.device = -1  # its CUDA device on a queued backend
         self.uncertain = False  # it may complete without every member
 
     def mark(self, state: int) -> None:
         recorder = self.recorder
         if recorder.count - self.index < SLOTS:
-            recorder.ring[STATES_AT + self.index % SLOTS] = state
+            recorder.ring[self.state_at] = state
 
     @property
     def state(self) -> int:
         recorder = self.recorder
         is_kept = recorder.count - self.index < SLOTS
-        return recorder.ring[STATES_AT + self.index % SLOTS] if is_kept else view.DONE
+        return recorder.ring[self.state_at] if is_kept else view.DONE
 
     def await_in(self, lane: int, state: int, flags: int = 0) -> None:
         recorder, slot = self.recorder, self.index % SLOTS
@@ -139,7 +158,7 @@ class Recorder:
         if thread != self._main_thread and not self.flags & view.IN_BACKWARD:
             flags |= view.SIDE_THREAD
         text, fingerprint = encoded
-        ring = self.ring
+        ring, now = self.ring, time.monotonic()
         with self.lock:
             index = self.count + 1
             digest = stream.digest
@@ -148,7 +167,7 @@ class Recorder:
             slot = index % SLOTS
             start = CALLS_AT + slot * _CALL_SIZE
             ring[start : start + _CALL_SIZE] = CALL.pack(
-                time.monotonic(),
+                now,
                 index,
                 lane or thread,
                 index,
@@ -165,7 +184,7 @@ class Recorder:
             at = POSITIONS_AT + stream.number * 16
             ring[at : at + 16] = POSITION.pack(position, index)
             self._words[_COUNT] = self.count = index
-            ticket = self.latest = Ticket(self, stream, index, digest)
+            ticket = self.latest = Ticket(self, stream, index, digest, now, thread)
         if guard.status.exit is not None:  # a late exit handler is still making calls
             guard.status.exit = None
             guard.post_status()

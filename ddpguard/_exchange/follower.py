@@ -127,7 +127,7 @@ class Follower(Link):
     def _listen(self) -> None:
         with contextlib.suppress(OSError), contextlib.closing(self.address.connect()) as store:
             self._listening = store
-            while not self._closing:
+            while not self._closed.is_set():
                 key = slot_key(self.job, f"message/{self.heard}")
                 store.wait(key)
                 message = unseal(Message, store.get([key])[0]) or Message()

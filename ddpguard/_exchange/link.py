@@ -13,8 +13,8 @@ from ddpguard._finding import Finding
 from ddpguard._record import events
 
 SHORTEST_PERIOD = 0.5
-QUICK_PERIOD = 0.1  # while a rank is held, or a verdict is ripening
-_PATIENCE = 5.0
+QUICK_SHARE = 0.2  # of the period, while a rank is held, or a verdict is ripening
+_PATIENCE, _LONGEST_PAUSE = 5.0, 8.0
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Link:
         self.awake_since = self.started_at = time.monotonic()
         self._lock = threading.Lock()
         self._wake = threading.Event()
-        self._closing = False
+        self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def start(self) -> None:
@@ -72,7 +72,7 @@ class Link:
         self._wake.set()
 
     def close(self, patience: float = 1.0) -> None:
-        self._closing = True
+        self._closed.set()
         self._wake.set()
         self._thread.join(patience)
 
@@ -82,14 +82,14 @@ class Link:
         return 1.5 + 3 * self.period
 
     def _run(self) -> None:
-        store = None
+        store, pause = None, 0.0
         while True:
             self._wake.clear()
-            is_last = self._closing
+            is_last = self._closed.is_set()
             try:
                 store = store or self.address.connect()
                 self._turn(store)
-                self.problem = ""
+                self.problem, pause = "", 0.0
                 if is_last:
                     self._tidy(store)
             except OSError as error:
@@ -97,13 +97,13 @@ class Link:
                 self.problem = f"the store at {self.address.host}:{self.address.port} {fate}"
                 if store is not None:
                     store.close()
-                store = None
+                store, pause = None, min(max(2 * pause, self.period), _LONGEST_PAUSE)
             if is_last:
                 break
-            is_quick = self.is_quick and not self.problem
-            self._wake.wait(
-                self.period * QUICK_PERIOD / SHORTEST_PERIOD if is_quick else self.period
-            )
+            if pause:  # each new connection costs the store a name lookup, which can be slow
+                self._closed.wait(pause)
+            else:
+                self._wake.wait(self.period * (QUICK_SHARE if self.is_quick else 1))
         if store is not None:
             store.close()
 

@@ -55,6 +55,7 @@ class Job:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": free_port(),
             "OMP_NUM_THREADS": 1,
+            "RES_OPTIONS": "attempts:0",  # torch looks up each client's name, which can take seconds
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
             "PYTHONPATH": os.pathsep.join(

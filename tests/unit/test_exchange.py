@@ -17,7 +17,8 @@ from ddpguard._record import view
 
 
 @pytest.fixture
-def server():
+def server(monkeypatch):
+    monkeypatch.setenv("RES_OPTIONS", "attempts:0")
     from torch.distributed import TCPStore
 
     return TCPStore("127.0.0.1", 0, 1, True)
