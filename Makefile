@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 DEMO = $(BIN)/ddpguard run -- $(BIN)/torchrun --standalone --local_addr=127.0.0.1 --nproc_per_node=3 examples/digits.py
 
-.PHONY: setup demo test lint test-gpu test-standin test-matrix bench
+.PHONY: setup demo test lint test-gpu test-standin test-matrix bench soak
 
 setup: $(VENV)/.installed
 
@@ -54,3 +54,6 @@ test-matrix:
 bench: setup
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/scale.py
+
+soak: setup
+	$(BIN)/python benchmarks/soak.py

@@ -94,12 +94,18 @@ def _reducer(replica: ddp.Replica) -> Any:
 
 @safely
 def _record_complete_reductions(this: Pass) -> None:
-    for replica in this.replicas:
+    for replica, version in zip(this.replicas, this.versions):
         reducer = _reducer(replica)
-        if reducer is not None:
-            times = reducer.get_backward_stats()
-            if not any(map(operator.eq, times, replica.ready_times)):
-                this.reduced(replica, times)
+        times = [] if reducer is None else reducer.get_backward_stats()
+        if reducer is not None and not any(map(operator.eq, times, replica.ready_times)):
+            this.reduced(replica, times)
+        elif reducer is not None and _was_reached(replica, times, version):
+            return  # it may be complete after all, and the models must keep their order
+
+
+def _was_reached(replica: ddp.Replica, times: list[int], version: object) -> bool:
+    gradient = torch_access.gradient_version(replica.first_parameter())
+    return times != replica.ready_times or version != gradient
 
 
 @safely
@@ -125,8 +131,8 @@ def _end(this: Pass) -> None:
             continue
         times = reducer.get_backward_stats()
         same = list(map(operator.eq, times, replica.ready_times))
-        if all(same) and version == torch_access.gradient_version(replica.first_parameter()):
-            continue  # the pass did not reach this model
+        if not _was_reached(replica, times, version):
+            continue
         if not this.is_outermost and any(same):
             continue
         # Two timings can be equal by chance, so the reducer has the last word.

@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import functools
 import re
 import threading
 import time
 from typing import Any, Sequence
 
-from ddpguard._capture import raised, torch_access
-from ddpguard._capture.guard import guard, safely
+from ddpguard._capture import raised, threads, torch_access
+from ddpguard._capture.guard import came_from_signal_handler, guard, safely
 from ddpguard._capture.recorder import Ticket
 from ddpguard._errors import in_place_of
 from ddpguard._record import view
@@ -32,8 +33,7 @@ class Queues:
         self.progress_at = 0.0
         self._lanes: dict[tuple[int, int], collections.deque[Any]] = {}
         self._spare: dict[int, list[Any]] = collections.defaultdict(list)
-        self._polling = threading.Lock()
-        self._relaxed: set[int] = set()
+        self._polling = threading.RLock()
 
     def event(self, device: int) -> Any:
         cuda = torch_access.torch().cuda
@@ -63,9 +63,8 @@ class Queues:
         with self._polling:
             for (device, _), queue in list(self._lanes.items()):
                 if queue and device >= 0:
-                    self._relax_capture_mode()
-                    with torch_access.torch().cuda.device(device):
-                        self._drain(queue, device)
+                    _prepare_watcher(device)
+                    self._drain(queue, device)
                 elif queue:
                     for _ in range(len(queue)):  # without streams, any of them may finish first
                         self._drain(queue, device)
@@ -92,16 +91,19 @@ class Queues:
             if device >= 0:
                 self._spare[device] += [marker] if started is None else [marker, started]
 
-    def _relax_capture_mode(self) -> None:
-        """Otherwise a query from this thread would spoil another thread's graph capture."""
-        thread = threading.current_thread()
-        if thread.name == "ddpguard" and id(thread) not in self._relaxed:
-            self._relaxed.add(id(thread))
-            mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE))
-            if torch_access.torch().version.hip:
-                ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode(mode)
-            else:
-                ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(mode)
+
+def _prepare_watcher(device: int) -> None:
+    """Or a query would start a context on GPU 0, and spoil another thread's graph capture."""
+    if threading.current_thread().name == threads.THREAD_NAME:
+        torch_access.select_device(device)
+        _capture_mode_setter()(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE)))
+
+
+@functools.lru_cache(maxsize=None)
+def _capture_mode_setter() -> Any:
+    if torch_access.torch().version.hip:
+        return ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode
+    return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
 
 
 queues = Queues()
@@ -158,9 +160,19 @@ def _is_refusal(error: Exception) -> bool:
     return not isinstance(error, RuntimeError) or not _COMMUNICATION_FAILED.search(str(error))
 
 
+@safely
+def _interrupted(tickets: Sequence[Ticket], issuing: bool) -> None:
+    """A signal's exception comes just before or after the backend's part, and tells neither."""
+    for ticket in tickets:
+        ticket.mark(view.OPEN)
+        if issuing:
+            guard.mark_opaque(ticket.stream.channel.family)
+
+
 def fail(tickets: Sequence[Ticket], error: BaseException, issuing: bool = False) -> None:
     """Call it in the `except` block of a failed call. It raises if the guard knows why."""
-    if not isinstance(error, Exception):
+    if not isinstance(error, Exception) or came_from_signal_handler(error):
+        _interrupted(tickets, issuing)
         return
     finding = _verdict_on_failure(tickets, error, issuing)
     if finding is not None:

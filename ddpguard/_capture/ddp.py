@@ -23,7 +23,7 @@ class Replica:
     """What the guard knows of one DDP wrapper. It is kept apart, so it is in no checkpoint."""
 
     def __init__(self, ddp: Any, state: groups.GroupState) -> None:
-        parameters = torch_access.reduced_parameters(ddp)
+        parameters = torch_access.reduced_parameters(ddp) or list(ddp.module.named_parameters())
         self.ddp = weakref.ref(ddp)
         self.state = state
         self.names = [name for name, _ in parameters]
@@ -101,16 +101,26 @@ def _before_construction(original: Any, args: Any, kwargs: Any) -> None:
     if device.type == "cuda" and stream.channel.backend == "nccl":
         devices.commit(device.index, "DistributedDataParallel", stream.channel.group)
     shares_buffers = arguments.get("broadcast_buffers") is not False
+    if arguments.get("init_sync") is False:  # the script vouches for its models
+        return
     model = facts.Model(
         stream.channel.key, stream.position, tensors[:_MOST_TENSORS], sites.here(), shares_buffers
     )
     recorder.writer.note(facts.Note(model=model), share=0.9)
 
 
+@safely
+def _after_construction(ddp: Any) -> None:
+    """Now, since the script may freeze parameters before the first forward pass."""
+    if getattr(ddp, "reducer", None) is not None:
+        _replica(ddp.reducer, ddp)
+
+
 def _wrap_construction(original: Any) -> Any:
     def construct(*args: Any, **kwargs: Any) -> None:
         _before_construction(original, args, kwargs)
         original(*args, **kwargs)
+        _after_construction(args[0])
 
     return construct
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import atexit
 import builtins
 import contextlib
+import dis
 import os
 import sys
 import threading
 import time
 import traceback
+from types import FrameType
 from typing import Any
 
 from ddpguard._capture import attempt, devices, launch, probing, progress, raised, sites
@@ -28,10 +30,14 @@ class _Ending:
         self.pid = 0
         self.asked: facts.Exit | None = None
         self.uncaught: facts.Raised | None = None
+        self.outermost: FrameType | None = None
 
     def of_this_process(self) -> _Ending:
         if self.pid != os.getpid():
-            self.pid, self.asked, self.uncaught = os.getpid(), None, None
+            self.pid, self.asked, self.uncaught, self.outermost = os.getpid(), None, None, None
+        frame = self.outermost
+        if frame and dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_"):
+            self.asked = None  # the script caught the SystemExit, and ran to its end
         return self
 
 
@@ -52,15 +58,17 @@ def _caller() -> str:
 def _request(code: Any) -> None:
     ending, caller, error = _ending.of_this_process(), _caller(), sys.exc_info()[1]
     is_launcher = _MULTIPROCESSING in caller
-    if is_launcher and (ending.asked or error is None):
-        ending.asked = ending.asked or facts.Exit(time.monotonic(), _status(code))
+    if is_launcher and error is None:
+        if ending.asked is None or ending.asked.status != _status(code):
+            ending.asked = facts.Exit(time.monotonic(), _status(code))
         return
     is_real = not isinstance(error, (SystemExit, *raised.CONTROL_FLOW))
     handling = raised.describe(error) if error and is_real else None
     if is_launcher:  # torch's spawn catches the exception to pass it to the parent
         ending.uncaught = handling
     handlers = signal_handler_codes()
-    on_signal = any(frame.f_code in handlers for frame, _ in traceback.walk_stack(sys._getframe()))
+    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    on_signal, ending.outermost = any(frame.f_code in handlers for frame in stack), stack[-1]
     ending.asked = facts.Exit(time.monotonic(), _status(code), sites.here(), handling, on_signal)
 
 

@@ -111,7 +111,11 @@ guard = Guard()
 
 def absorb(error: Exception) -> None:
     """A fault of the guard's turns it off. Exceptions that are meant for the script go on."""
-    if isinstance(error, FindingError) or _came_from_signal_handler(error):
+    if isinstance(error, FindingError):
+        raise error
+    if came_from_signal_handler(error):
+        with contextlib.suppress(OSError, ValueError):
+            guard.mark_opaque("*")  # a call may be on record that will now never be made
         raise error
     guard.turn_off(error)
 
@@ -141,7 +145,7 @@ def signal_handler_codes() -> set[object]:
     }
 
 
-def _came_from_signal_handler(error: Exception) -> bool:
+def came_from_signal_handler(error: Exception) -> bool:
     """The script's handlers run wherever the main thread is, and their exceptions are its own."""
     codes = signal_handler_codes()
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -8,7 +8,7 @@ import time
 from types import FrameType
 from typing import Any
 
-from ddpguard._capture import raised
+from ddpguard._capture import raised, torch_access
 from ddpguard._capture.guard import guard
 from ddpguard._capture.sites import Sites
 from ddpguard._errors import FindingError
@@ -117,7 +117,7 @@ class Recorder:
         self.groups: dict[int, Any] = {}
         self._streams: dict[str, Stream] = {}
         self._words = memoryview(self.ring).cast("Q")
-        self._main_thread = threading.main_thread().ident
+        self._main_threads = {threading.main_thread().ident, threading.get_ident()}
         self._handled = 0
         self._last_value = id(getattr(sys, "last_value", None))
 
@@ -152,10 +152,12 @@ class Recorder:
         error = sys.exc_info()[1]
         if error is not None or id(sys.__dict__.get("last_value")) != self._last_value:
             flags |= self._note_exception(error)
-        elif guard.verdict is not None and threading.get_ident() == self._main_thread:
+        elif guard.verdict is not None and threading.get_ident() in self._main_threads:
             raise FindingError(guard.verdict)
         thread = threading.get_ident()
-        if thread != self._main_thread and not self.flags & view.IN_BACKWARD:
+        if thread not in self._main_threads and not (
+            self.flags & view.IN_BACKWARD or torch_access.is_in_backward()
+        ):
             flags |= view.SIDE_THREAD
         text, fingerprint = encoded
         ring, now = self.ring, time.monotonic()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ddpguard._capture.recorder import encode
 from ddpguard._capture.torch_access import distributed
-from ddpguard._record.view import Signature
+from ddpguard._record.view import EQUAL_SPLITS, Signature
 
 
 class Method(NamedTuple):
@@ -74,7 +74,10 @@ def _find(extras: list[Any], attribute: str) -> Any:
 
 
 def of_call(method: Method, tensors: list[Any], args: Any, kwargs: Any) -> tuple[bytes, int]:
-    reduce_op, root = None, None
+    reduce_op: int | str | None = None
+    root = None
+    if method.op == "all_to_all" and [type(s) is list and not s for s in args[2:4]] == [True, True]:
+        reduce_op = EQUAL_SPLITS
     if method.reduces or method.rooted:
         extras = [*args[len(method.parameters) - 1 :], *kwargs.values()]
         if method.reduces:
@@ -105,7 +108,7 @@ def of_tensors(
 
 def _reduce_op_name(reduce_op: int | str | None) -> str:
     if not isinstance(reduce_op, int):
-        return (reduce_op or "").upper()
+        return reduce_op if reduce_op == EQUAL_SPLITS else (reduce_op or "").upper()
     kinds = distributed().ReduceOp
     members = getattr(kinds, "RedOpType", kinds).__members__
     return next((name for name in _REDUCE_OPS if int(members.get(name, -1)) == reduce_op), "?")

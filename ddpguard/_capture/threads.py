@@ -75,6 +75,12 @@ def others_could_call(in_backward: set[int], of_backends: set[threading.Thread])
     return free > (0 if waiting else 1)
 
 
+def any_is_in_a_call() -> bool:
+    own = threading.get_ident()
+    stacks = (frames.walk(frame) for ident, frame in sys._current_frames().items() if ident != own)
+    return any(file in _WAITING_FILES for stack in stacks for file, _, _ in stack)
+
+
 def main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 

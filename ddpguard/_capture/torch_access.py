@@ -194,6 +194,10 @@ def current_stream(device_index: int) -> int:
     return int(torch()._C._cuda_getCurrentRawStream(device_index))
 
 
+def select_device(index: int) -> None:
+    torch()._C._cuda_setDevice(index)
+
+
 def is_capturing_graph() -> bool:
     return bool(torch()._C._cuda_isCurrentStreamCapturing())
 

@@ -10,7 +10,7 @@ from ddpguard._capture import backward, completion, groups, raised, signals, thr
 from ddpguard._capture.guard import guard, safely, warn
 from ddpguard._capture.recorder import Recorder
 from ddpguard._finding import ERROR, Finding
-from ddpguard._record import events, layout
+from ddpguard._record import events, layout, view
 from ddpguard._record.sidecar import Sidecar
 
 PERIOD = 0.2
@@ -27,7 +27,7 @@ class Watcher:
         self._beating, self._delivering = threading.RLock(), threading.Lock()
         self._callbacks: threading.Thread | None = None
         self._awake_since = self._beat_at = self._moved_at = self._stacks_at = time.monotonic()
-        self._calls = 0
+        self._calls, self._abandoned_at = 0, -1
         self._other_threads = True
 
     def start(self) -> None:
@@ -58,6 +58,7 @@ class Watcher:
             self._stacks_at <= self._moved_at or now - self._stacks_at > _STACKS_EVERY
         ):
             self._post_stacks()
+            self._clear_abandoned_waits()
         if guard.status.uncaught is None and not threading.main_thread().is_alive():
             error = raised.that_ended_the_script()
             if error is not None:  # other threads keep the process from exiting
@@ -66,6 +67,15 @@ class Watcher:
         self.beat()
         self.deliver()
         self.monitor.revive()
+
+    def _clear_abandoned_waits(self) -> None:
+        """An exception from a signal handler can leave a call marked as blocked."""
+        ring, blocked = self._recorder.ring, bytes([view.BLOCKED])
+        at = ring.find(blocked, layout.STATES_AT, layout.CALLS_AT)
+        is_abandoned = at >= 0 and not backward.running and not threads.any_is_in_a_call()
+        if is_abandoned and at == self._abandoned_at and ring[at] == view.BLOCKED:
+            ring[at] = view.OPEN
+        self._abandoned_at = at if is_abandoned else -1
 
     def _post_stacks(self) -> None:
         stacks = threads.stacks()
@@ -76,6 +86,7 @@ class Watcher:
 
     def refresh(self) -> None:
         """From any thread that is about to ask for a verdict."""
+        completion.queues.poll()
         self.beat()
         self.monitor.revive()
 

@@ -75,7 +75,10 @@ def _sides(entries: list[tuple[Rank, Call]]) -> list[Side]:
     calls = [entry for entry in entries if entry[1].index]
     if len({call.digest for _, call in calls}) > 1:
         return []  # they parted earlier
-    sides = [Side(alike) for alike in grouped(calls, lambda e: e[1].signature.contract).values()]
+    # The sizes of an all_to_all must agree only if no rank gives splits of its own.
+    is_even = all(call.signature.reduce_op == view.EQUAL_SPLITS for _, call in calls)
+    alike = grouped(calls, lambda e: e[1].signature[:3] if is_even else e[1].signature.contract)
+    sides = list(map(Side, alike.values()))
     if intents and not any(
         call.flags & view.IN_BACKWARD and call.signature.op != view.DDP_GRADIENTS
         for _, call in calls

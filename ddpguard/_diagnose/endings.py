@@ -74,7 +74,11 @@ def has_left(rank: Rank) -> bool:
         return True
     if status.uncaught is not None and not rank.other_threads:
         return True
-    return status.exit is not None and rank.since(status.exit.at) >= _EXIT_HANDLERS_TAKE
+    # After a clean end, an exit handler may take its time and then make the call.
+    is_failing = status.exit is not None and bool(status.exit.status)
+    return (
+        is_failing and status.exit is not None and rank.since(status.exit.at) >= _EXIT_HANDLERS_TAKE
+    )
 
 
 def is_interrupted(job: Job) -> bool:

@@ -51,7 +51,8 @@ def primary(waits: Waits) -> Iterator[Verdict]:
         finding = died_finding(waits, alike)
         rest = [rank for rank in ranks if rank not in alike]
         is_tidying = endings.signal_of(first) in ("SIGKILL", "") and not _out_of_memory(first)
-        if is_tidying and rest and all(r.status.exit and not endings.has_failed(r) for r in rest):
+        have_finished = rest and all(r.status.exit and not endings.has_failed(r) for r in rest)
+        if is_tidying and (have_finished or all(r.status.phase == facts.LEFT for r in ranks)):
             yield as_warning(finding)  # the script's launcher may end ranks that it no longer needs
         else:
             ripe = job.over or _age(job, first_death) >= _OTHERS_MAY_DIE_TOO

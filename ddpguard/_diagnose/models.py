@@ -37,7 +37,12 @@ def _sides(built: list[tuple[Rank, Model]]) -> list[list[tuple[Rank, Model]]]:
 
 
 def _constructions(job: Job) -> Iterator[list[tuple[Rank, Model]]]:
-    built = ((rank, model) for rank in job.by_rank.values() for model in rank.models)
+    # Of a rank's models at one position, DDP refused all but the last.
+    built = (
+        (rank, model)
+        for rank in job.by_rank.values()
+        for model in {(model.channel, model.position): model for model in rank.models}.values()
+    )
     yield from words.grouped(built, lambda entry: (entry[1].channel, entry[1].position)).values()
 
 

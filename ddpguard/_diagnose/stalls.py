@@ -116,7 +116,17 @@ def _explain(waits: Waits, late: list[Rank], passed: list[Wait], seconds: float)
     if any(wait.meeting.unknown for wait in waiters):
         return _unseen(waits.job, waiters, seconds)
     arrived = [wait for wait in waiters if not wait.meeting.absent]
-    return _transport(arrived, seconds) if arrived else None
+    if len(arrived) == len(waiters) or any(wait.seconds >= seconds for wait in arrived):
+        return _transport(arrived, seconds)
+    return error(
+        "deadlock",
+        f"the ranks seem to wait for one another; {_waiting(waiters, seconds)}",
+        [wait.rank.rank for wait in waiters],
+        _wait_locations(waiters),
+        ["a rank whose call is only queued, or has a time limit, could still go on"],
+        "make the calls on all groups, CPU and GPU alike, in one order on all ranks",
+        proven=False,
+    )
 
 
 def _waiting(waiters: list[Wait], seconds: float) -> str:

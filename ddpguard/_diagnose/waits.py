@@ -43,7 +43,8 @@ def waited_calls(rank: Rank) -> list[Call]:
 def _reached(rank: Rank, waited: list[Call]) -> dict[str, int]:
     """Positions without the calls that are held up behind another in their lane."""
     heads = {call.lane: call.awaited_after for call in waited if call.state == view.QUEUED}
-    if not heads:
+    # A rank that is leaving no longer reports what completes.
+    if not heads or rank.status.exit or rank.status.leaving or rank.process == view.GONE:
         return rank.positions
     reached = dict(rank.positions)
     for call in rank.calls:

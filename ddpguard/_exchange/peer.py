@@ -42,7 +42,12 @@ class Peer:
         job.interrupted |= self.summary.interrupted
         ended = [rank for rank in self.ranks if has_ended(rank)]
         for rank in ended:
-            rank.now = max(rank.now, self.written_at + silence)
+            rank.now, ending = max(rank.now, self.written_at + silence), rank.status.exit
+            if ending and rank.death is None and silence > patience:  # the store went with it
+                rank.process, rank.death = (
+                    view.GONE,
+                    view.Death(ending.at, status=ending.status or 0),
+                )
         running = [rank for rank in self.ranks if not has_ended(rank)]
         if running and silence > patience:
             job.ranks += ended

@@ -32,6 +32,7 @@ SIDE_THREAD = 32  # the script may end without it
 DDP_VERIFY, DDP_STATE, DDP_BUFFERS = "ddp_verify", "ddp_state", "ddp_buffers"
 DDP_BUCKETS, DDP_GRADIENTS = "ddp_buckets", "ddp_gradients"
 NEW_GROUP = "new_group"
+EQUAL_SPLITS = "equal splits"  # in place of an all_to_all's reduce op
 
 # Rank.process
 RUNNING, STOPPED, GONE = "running", "stopped", "gone"

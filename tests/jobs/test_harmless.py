@@ -47,7 +47,7 @@ def assert_unharmed(job, expected):
     [
         "i == 3 and shutil.rmtree('ddpguard-runs', ignore_errors=True)",
         "i == 3 and setattr(time, 'time', lambda real=time.time: real() + 86400)",
-        "i == 3 and [p.kill() for p in __import__('psutil').Process(os.getppid()).parent().children() if '_monitor' in str(p.cmdline()) and rank == 0]",
+        "i == 3 and [p.kill() for p in __import__('psutil').Process(os.getppid()).parent().children() if 'ddpguard._monitor' in str(p.cmdline()) and rank == 0]",
     ],
     ids=["folder deleted", "clock jumps", "monitor killed"],
 )
@@ -155,7 +155,7 @@ def test_old_runs_are_pruned_but_never_recent_or_foreign_ones(tmp_path):
 
 
 def test_records_hold_no_tensor_data_and_no_secret(jobs):
-    source = "start(); dist.all_reduce(torch.tensor(list(b'tensor-contents'), dtype=torch.uint8))"
+    source = "start(); dist.all_reduce(torch.tensor(list(b'TENSOR-CONTENTS'.lower()), dtype=torch.uint8))"
     jobs.run(source, 1, env={"API_TOKEN": "hunter-two"}).assert_healthy()
     written = b"".join(
         path.read_bytes() for path in (jobs.folder / "ddpguard-runs").rglob("rank-*.ring")

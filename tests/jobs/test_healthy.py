@@ -51,6 +51,8 @@ def test_ways_of_using_ddp(jobs, mode):
         for _ in range(200):
             second(first(torch.randn(2, 4))).sum().backward()
         (first(torch.ones(4)) + first(torch.zeros(4))).sum().backward()
+        critic = build(nn.Linear(4, 1))[0].requires_grad_(False)
+        critic(first(torch.ones(4))).sum().backward()
         saved = io.BytesIO()
         torch.save(first, saved)
         assert b"ddpguard" not in saved.getvalue()
@@ -176,3 +178,40 @@ def test_the_record_is_bounded(jobs):
     files = list((jobs.folder / "ddpguard-runs").glob("*/attempt-1/rank-0.*"))
     assert 0 < sum(file.stat().st_size for file in files) < 4 << 20
     assert {file.stat().st_mode & 0o077 for file in files} == {0}
+
+
+def test_an_exit_that_is_caught_and_an_interrupt_that_is_survived(jobs):
+    jobs.run(
+        """
+        import ddpguard
+        rank = start()
+        try:
+            try:
+                int("x")
+            except ValueError:
+                sys.exit(2)
+        except SystemExit:
+            pass
+
+        def preempt(*_):
+            raise RuntimeError("preempted")
+
+        signal.signal(signal.SIGUSR1, preempt)
+        work = dist.barrier(async_op=True) if rank == 0 else None
+        try:
+            if rank == 0:
+                signal_file(f"{os.getpid()}.pid")
+                work.wait()
+                time.sleep(999)
+        except RuntimeError:
+            pass
+        if rank == 1:
+            import glob
+            while not glob.glob("*.pid"):
+                time.sleep(0.02)
+            os.kill(int(glob.glob("*.pid")[0][:-4]), signal.SIGUSR1)
+            dist.barrier()
+        dist.all_reduce(torch.ones(1))
+        """,
+        launcher="run",
+    ).assert_healthy()

@@ -218,3 +218,14 @@ def test_functional_collectives_are_seen(jobs):
         """,
         3,
     ).verdict("collective-mismatch", [2], "MAX")
+
+
+def test_an_all_to_all_with_equal_splits_needs_equal_sizes(jobs):
+    jobs.run(
+        """
+        size = 6 if start() == 1 else 3
+        dist.all_to_all_single(torch.empty(size), torch.ones(size))  # here
+        dist.barrier()
+        """,
+        3,
+    ).verdict("collective-mismatch", [1], "float32[6]")

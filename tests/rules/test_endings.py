@@ -79,3 +79,9 @@ def test_killing_a_rank_that_is_no_longer_needed_is_a_warning():
 def test_an_ignored_fault_does_not_come_back_as_its_effects():
     first, second = world(2)
     assert found([first.raises(), second.waits()], ignore=("rank-raised",)) == []
+
+
+def test_an_exit_handler_may_take_its_time():
+    first, second = world(2)
+    first.status.exit = facts.Exit(NOW - 30)
+    assert found([first, second.waits(ago=30)]) == []

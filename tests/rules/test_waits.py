@@ -161,3 +161,16 @@ def test_a_silent_host_matters_only_while_someone_waits_for_it():
     first.calls[0].state = view.FAILED
     first.raises("RuntimeError", "reset", from_backend=True)
     assert found([first], silence) == [("error", "node-unreachable", [1])]
+
+
+def test_a_cycle_through_a_host_that_may_be_free_is_lateness():
+    first, second = world(2)
+    ranks = [first.waits(ago=100), second.queues(on=NCCL[0], ago=100)]
+    assert found(ranks) == [("warning", "deadlock", [0, 1])]
+    assert found(ranks, timeout=30) == [("error", "deadlock", [0, 1])]
+
+
+def test_calls_that_were_still_queued_when_the_script_ended_are_no_fault():
+    ranks = [rank.queues(on=NCCL[0]).queues(on=NCCL[0]) for rank in world(2)]
+    ranks[1].calls[0].state = view.DONE
+    assert found([rank.exits() for rank in ranks]) == []

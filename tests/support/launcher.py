@@ -4,6 +4,7 @@ usage: launcher.py '[{"RANK": 0}, ...]' SCRIPT
 """
 
 import contextlib
+import gc
 import json
 import os
 import runpy
@@ -16,6 +17,8 @@ with open(script) as file, contextlib.suppress(ImportError):
     if "build(" in file.read().partition("# test\n")[2]:
         import torch._dynamo  # noqa: F401 - optimizers import it, which takes a second
 
+gc.freeze()
+gc.enable()
 children = []
 for environment in environments:
     pid = os.fork()

@@ -1,0 +1,65 @@
+"""The polling of queued CUDA calls, with events that the test completes by hand."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from ddpguard._capture import completion, torch_access
+from ddpguard._capture.recorder import Recorder, encode
+from ddpguard._record import facts, view
+from ddpguard._record.writer import RecordWriter
+
+
+@pytest.fixture
+def events(monkeypatch):
+    recorded = []
+
+    class Event:
+        def record(self, stream):
+            self.is_done = False
+            recorded.append(self)
+
+        def query(self):
+            return self.is_done
+
+    cuda = SimpleNamespace(Event=Event, current_stream=lambda device: None)
+    monkeypatch.setattr(torch_access, "torch", lambda: SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(torch_access, "current_stream", lambda device: 0)
+    return recorded
+
+
+@pytest.fixture
+def issue(tmp_path):
+    identity = facts.Identity(0, 2)
+    recorder = Recorder(RecordWriter(str(tmp_path), identity), identity, str(tmp_path))
+    stream = recorder.stream(facts.Channel("0|0-1|nccl", "0", "0-1", "nccl", True))
+
+    def make():
+        ticket = recorder.begin(stream, encode(view.Signature("all_reduce")), 0)
+        ticket.device = 0
+        return ticket
+
+    yield make
+    recorder.writer.close()
+
+
+def test_calls_complete_in_order_and_their_events_are_used_again(events, issue):
+    queues, first, second = completion.Queues(), issue(), issue()
+    queues.follow([first]), queues.follow([second])
+    events[0].is_done = True
+    queues.poll()
+    assert (first.state, second.state) == (view.DONE, view.QUEUED)
+    queues.follow([issue()])
+    assert events[2] is events[0]
+
+
+def test_a_message_is_not_waiting_until_its_stream_has_got_to_it(events, issue):
+    queues, send = completion.Queues(), issue()
+    queues.follow([send], started=queues.event(0))
+    states = []
+    for event in [None, *events]:
+        if event:
+            event.is_done = True
+        queues.poll()
+        states.append(send.state)
+    assert states == [view.EXPECTED, view.QUEUED, view.DONE]
