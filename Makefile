@@ -52,6 +52,7 @@ test-matrix:
 	done
 
 bench: setup
+	$(BIN)/python -m compileall -q ddpguard
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/scale.py
 

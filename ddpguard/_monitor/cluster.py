@@ -19,7 +19,7 @@ from ddpguard._monitor.member import Member
 from ddpguard._record import events, facts, view
 
 _SHARED = (events.FINDING, events.RECOVERED, events.STOPPING)
-_LOCAL_RANKS_START_WITHIN = 2.0
+_LOCAL_RANKS_START_WITHIN, _SIGNING_IN_TAKES = 2.0, 3.0
 
 
 def _address(job: view.Job) -> Address | None:
@@ -92,38 +92,15 @@ class Cluster:
         link = self._link
         if link is None:
             return job
-        lead = link.lead
         by_process = {member.process: member for member in members}
-        wanted = lead.wanted if lead else {}
+        wanted = link.lead.wanted if link.lead else {}
         history = [
             self._digest.history(by_process[r.identity.process], r, wanted) for r in job.ranks
         ]
-        is_amiss = any(map(digest.is_amiss, job.ranks))
         is_asking = is_asking or all(rank.process == view.GONE for rank in job.ranks)
-        state = (
-            [(r.process, r.status.phase, has_ended(r), digest.is_amiss(r)) for r in job.ranks],
-            is_asking,
-            job.interrupted,
-            getattr(link, "heard", 0),
-        )
-        is_urgent = state != self._state
-        if is_urgent or now - self._sent_at >= link.period / 2:
-            self._version += 1
-            if is_urgent:
-                self._asked_version = self._version
-            self._state, self._sent_at = state, now
-            packed = self._digest.pack(
-                job.ranks, history, is_amiss or bool(lead and lead.wants_all)
-            )
-            starting = {str(number): site for number, site in job.starting.items()}
-            self._publish(
-                Summary(self._version, now, packed, starting, is_asking, job.interrupted),
-                job,
-                is_urgent,
-            )
-        link.is_quick = (
-            is_asking or not link.job or (isinstance(link, Leader) and now - link.started_at < 2)
-        )
+        self._summarise(link, job, history, is_asking, now)
+        is_new = now - link.started_at < _SIGNING_IN_TAKES
+        link.is_quick = is_asking or (is_new and (isinstance(link, Leader) or not link.job))
         ranks = [
             dataclasses.replace(r, calls=digest.merged(calls, r.calls))
             for r, calls in zip(job.ranks, history)
@@ -132,6 +109,29 @@ class Cluster:
         link.add_to(whole, now)
         whole.ranks.sort(key=lambda rank: rank.rank)
         return whole
+
+    def _summarise(
+        self,
+        link: Leader | Follower,
+        job: view.Job,
+        history: list[list[view.Call]],
+        is_asking: bool,
+        now: float,
+    ) -> None:
+        """At once if the state has changed, and otherwise twice in a period."""
+        ranks = [(r.process, r.status.phase, has_ended(r), digest.is_amiss(r)) for r in job.ranks]
+        state = (ranks, is_asking, job.interrupted, getattr(link, "heard", 0))
+        is_urgent = state != self._state
+        if not is_urgent and now - self._sent_at < link.period / 2:
+            return
+        self._version += 1
+        self._asked_version = self._version if is_urgent else self._asked_version
+        self._state, self._sent_at = state, now
+        is_full = any(map(digest.is_amiss, job.ranks)) or bool(link.lead and link.lead.wants_all)
+        packed = self._digest.pack(job.ranks, history, is_full)
+        starting = {str(number): site for number, site in job.starting.items()}
+        news = Summary(self._version, now, packed, starting, is_asking, job.interrupted)
+        self._publish(news, job, is_urgent)
 
     def _publish(self, news: Summary, job: view.Job, is_urgent: bool) -> None:
         link = self._link
@@ -163,9 +163,8 @@ class Cluster:
     def _lead(self, link: Leader, job: view.Job, verdicts: list[Verdict]) -> list[Verdict]:
         fault = next((verdict for verdict in verdicts if verdict.is_error), None)
         link.lead.wanted = wanted = disagreements.unexplained_spans(job)
-        link.lead.wants_all = bool(verdicts and (fault or any(v.passing for v in verdicts))) or any(
-            map(digest.is_amiss, job.ranks)
-        )
+        is_troubled = any(verdict.is_error or verdict.passing for verdict in verdicts)
+        link.lead.wants_all = is_troubled or any(map(digest.is_amiss, job.ranks))
         link.is_quick |= fault is not None and self._announcer.error is None
         if wanted:  # the call may yet be found on the other hosts
             self._searching_since = self._searching_since or time.monotonic()

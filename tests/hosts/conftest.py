@@ -83,6 +83,15 @@ class Hosts:
                 started.append(self._launch(number, source, [*guard, *command], variables, shared))
         return started
 
+    def doctor(self, number, count):
+        place = {
+            "RANK": number,
+            "WORLD_SIZE": count,
+            "CUDA_VISIBLE_DEVICES": "",
+            "NCCL_SOCKET_IFNAME": "eth0",
+        }
+        return self._launch(number, "", ["sh", "-c", f"{' '.join(DDPGUARD)} doctor"], place, False)
+
     def run(self, *arguments, **options):
         return [job.wait() for job in self.start(*arguments, **options)]
 

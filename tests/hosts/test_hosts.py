@@ -154,3 +154,9 @@ def test_an_elastic_restart_starts_afresh_and_leaves_no_old_keys(hosts):
     assert [job.status for job in jobs] == [0, 0]
     assert [finding.code for finding in hosts.merged_report().findings] == ["collective-mismatch"]
     assert re.findall(r"jobs in the store: (\d+)", jobs[0].output) in (["1"], [])
+
+
+def test_the_doctor_checks_across_hosts(hosts):
+    for job in [hosts.doctor(number, 2) for number in range(2)]:
+        assert job.wait().status == 0
+        assert "pass  all-reduce     gloo, 2 ranks: correct" in job.output

@@ -2,10 +2,11 @@
 
 import os
 import subprocess
+import sys
 import time
 
 import pytest
-from support.jobs import Jobs
+from support.jobs import Jobs, free_port
 
 from ddpguard._record import folders
 
@@ -53,6 +54,20 @@ def assert_unharmed(job, expected):
 )
 def test_mishaps(jobs, expected, mishap):
     assert_unharmed(jobs.run(TRAINING.format(mishap=mishap), flags=["--timeout=1h"]), expected)
+
+
+def test_a_store_that_has_frozen(jobs, expected):
+    """With a folder each, the ranks count as two hosts."""
+    port = free_port()
+    serve = f"import torch.distributed as d, time; s = d.TCPStore('127.0.0.1', {port}, 1, True); print('up', flush=True); time.sleep(999)"
+    server = jobs.command([sys.executable, "-c", serve]).wait_for("up")
+    source = TRAINING.format(
+        mishap=f"i == 3 and (os.kill({server.process.pid}, signal.SIGSTOP), time.sleep(4))"
+    )
+    client = f"store=dist.TCPStore('127.0.0.1', {port}, 1, False), rank=int(os.environ['RANK']), world_size=2"
+    ranks = [{"RANK": n, "DDPGUARD_DIR": f"host{n}"} for n in range(2)]
+    assert_unharmed(jobs.run(source.replace("start()", f"start({client})"), ranks, "api"), expected)
+    assert '"joined"' in (jobs.folder / "host0/attempt-1/events.jsonl").read_text()
 
 
 @pytest.fixture

@@ -10,7 +10,9 @@ import os
 import runpy
 import sys
 
-import torch
+gc.disable()  # it would take a fifth of the time of the imports
+
+import torch  # noqa: E402
 
 environments, script = json.loads(sys.argv[1]), sys.argv[2]
 with open(script) as file, contextlib.suppress(ImportError):
