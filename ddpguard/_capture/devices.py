@@ -61,7 +61,12 @@ def _ordinal(target: Any, assume_cuda: bool) -> int | None:
     elif target is None and not assume_cuda:
         return None
     if target is None:
-        return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
+        selected = [
+            old.ordinal for old in guard.status.devices.placements if "set_device" in old.how
+        ]
+        return (
+            int(torch.cuda.current_device()) if torch.cuda.is_initialized() else [0, *selected][-1]
+        )
     return target if type(target) is int and target >= 0 else None
 
 
@@ -72,8 +77,8 @@ def _before_placement(how: str, args: Any, kwargs: Any) -> facts.Placement | Non
     if ordinal is None:
         return None
     placements = guard.status.devices.placements
-    if placements and placements[-1].ordinal == ordinal and not placements[-1].failed:
-        return facts.Placement(ordinal, how)  # some scripts move modules on every step
+    if any(old.ordinal == ordinal for old in placements) and not placements[-1].failed:
+        return facts.Placement(ordinal, how)  # compiled code selects its device on every step
     _place(facts.Placement(ordinal, how, sites.here()))
     return placements[-1]
 

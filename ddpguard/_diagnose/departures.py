@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ddpguard._diagnose import causes, endings, losses, mismatch, shifts, words
+from ddpguard._diagnose import causes, endings, losses, mismatch, shifts, uneven, words
 from ddpguard._diagnose.verdict import PATIENCE, Verdict, error
 from ddpguard._diagnose.waits import Wait, Waits
 from ddpguard._finding import Finding
@@ -116,7 +116,7 @@ def _explain(waits: Waits, leavers: list[Rank], waiters: list[Wait]) -> Finding:
     needy = words.numbers(wait.rank for wait in waiters)
     is_minority = len(needy) + len(waiters[0].meeting.absent) - len(leavers) < len(leavers)
     condition = words.rank_condition(call.site)
-    loop = mismatch.left_loop(leaver, None, call)
+    loop = uneven.left_loop(leaver, None, call)
     skipped, loop_end = leaver.status.skipped, leaver.status.loop_end
     if skipped and skipped != waiters[0].rank.status.skipped:
         finding.code = "uneven-steps"
@@ -132,7 +132,7 @@ def _explain(waits: Waits, leavers: list[Rank], waiters: list[Wait]) -> Finding:
         finding.code, finding.fix = "uneven-steps", loop_end.fix
         finding.evidence.append(f"on {name_ranks(finding.culprit_ranks)}, {loop_end.reason}")
     elif loop and condition is None:
-        finding.code, finding.fix = "uneven-steps", mismatch.UNEVEN_FIX
+        finding.code, finding.fix = "uneven-steps", uneven.FIX
         finding.evidence.append(f"{name_ranks(finding.culprit_ranks)} left the loop {loop} first")
         finding.culprit_ranks = needy if is_minority else finding.culprit_ranks
     elif is_minority or ((condition or call.site.role) and len(needy) <= len(leavers)):

@@ -16,6 +16,7 @@ from ddpguard._record.view import Job, Rank
 
 _LISTENER_STARTS_WITHIN = 1.0
 _SLOW_STARTERS = 3.0
+_NAME_APPEARS_WITHIN = 10.0  # on Kubernetes, once the master's pod runs
 
 
 def _asked(rank: Rank) -> Rendezvous:
@@ -207,7 +208,8 @@ def lateness(job: Job) -> Iterator[Verdict]:
     ]
     if waiting:
         limits = Limits(job, waiting, max(map(_waited, waiting)), _asked(waiting[0]).timeout)
-        if limits.is_due:
+        is_nameless = job.store_problem == "unresolvable" and limits.seconds >= _NAME_APPEARS_WITHIN
+        if limits.is_due or is_nameless:
             yield limits.judge(_why_late(job, waiting, limits.seconds))
 
 

@@ -45,7 +45,7 @@ def _late_ranks(waits: Waits, start: list[Wait]) -> tuple[list[Rank], list[Wait]
 
 def verdicts(waits: Waits) -> Iterator[Verdict]:
     job = waits.job
-    live = [wait for wait in waits.all if wait.rank.process != view.STOPPED]
+    live = [w for w in waits.all if w.rank.process != view.STOPPED and not _has_finished(w.rank)]
     if not live:
         return
     # Ranks that are busy with something else come and go in short waits of their own.
@@ -58,6 +58,10 @@ def verdicts(waits: Waits) -> Iterator[Verdict]:
     finding = _explain(waits, late, passed, limits.seconds)
     if finding is not None:
         yield limits.judge(finding)
+
+
+def _has_finished(rank: Rank) -> bool:
+    return rank.process == view.GONE and rank.status.exit is not None
 
 
 def _limits(job: Job, waiters: list[Wait], late: list[Rank]) -> Limits:

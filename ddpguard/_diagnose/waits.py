@@ -26,8 +26,12 @@ class Wait:
 
     @property
     def seconds(self) -> float:
-        queued_since = self.rank.progress_at if self.call.state == view.QUEUED else 0.0
-        return self.rank.since(max(self.call.at, queued_since))
+        began = self.call.at
+        if self.call.state == view.QUEUED:
+            began = max(began, self.rank.progress_at)
+        if self.call.flags & view.SIDE_THREAD:  # a listener may idle while the script works
+            began = max(began, self.rank.calls[-1].at)
+        return self.rank.since(began)
 
 
 def waited_calls(rank: Rank) -> list[Call]:

@@ -83,3 +83,9 @@ def test_only_a_group_that_fell_back_to_the_default_timeout_is_warned_of(timeout
     rank = Rank(0, 1).sets_up(phase=facts.READY, timeout=7200.0, timeout_given=True)
     rank.groups = [facts.Group("1", "0", site(6), timeout)]
     assert bool(found([rank])) == warns
+
+
+def test_a_name_that_does_not_resolve_is_warned_of_sooner_than_a_late_master():
+    ranks = [Rank(1, 2).sets_up(ago=15)]
+    assert found(ranks, {"store_problem": "unresolvable"}) == [("warning", "store-unreachable", [])]
+    assert found(ranks, {"store_problem": "refused"}) == []

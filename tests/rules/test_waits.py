@@ -174,3 +174,10 @@ def test_calls_that_were_still_queued_when_the_script_ended_are_no_fault():
     ranks = [rank.queues(on=NCCL[0]).queues(on=NCCL[0]) for rank in world(2)]
     ranks[1].calls[0].state = view.DONE
     assert found([rank.exits() for rank in ranks]) == []
+
+
+def test_a_listening_thread_is_not_waiting_while_its_rank_works():
+    first, second = world(2)
+    first.receives(1, ago=500, flags=view.SIDE_THREAD)
+    assert found([first, second], timeout=90) == [("error", "rank-stalled", [1])]
+    assert found([first.call(), second.call()], timeout=90) == []
