@@ -59,7 +59,7 @@ def open_record(rendezvous: facts.Rendezvous | None = None) -> Recorder:
         if launch.as_number(os.environ.get("LOCAL_RANK"), identity.rank) == 0:
             reason = error.strerror or error
             warn(f"cannot write to {folder or root} ({reason}); the record goes to {fallback}")
-    recorder.key = key
+    recorder.key, os.environ[launch.TAKEN] = key, str(identity.rank)
     signals.trace_into(recorder.writer.stem)
     assert guard.watcher is not None
     guard.watcher.start()

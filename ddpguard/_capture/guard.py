@@ -136,8 +136,9 @@ def safely(function: Function) -> Function:
     return cast(Function, safe)
 
 
-def signal_handler_codes() -> set[object]:
-    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+def signal_handler_codes(*numbers: int) -> set[object]:
+    """For these signals, or for all."""
+    handlers = (signal.getsignal(number) for number in numbers or signal.valid_signals())
     targets = (getattr(handler, "func", handler) for handler in handlers if callable(handler))
     return {
         getattr(target, "__code__", None) or getattr(type(target).__call__, "__code__", None)

@@ -28,6 +28,7 @@ from ddpguard._imports import when_imported
 from ddpguard._record import facts, supervision
 
 _installed: list[bool] = []
+_inherited: list[object] = []
 
 
 def install(keywords: dict[str, Any]) -> None:
@@ -52,6 +53,8 @@ def install(keywords: dict[str, Any]) -> None:
 
 
 def _after_fork() -> None:
+    # To free a CUDA event in a forked child would abort it.
+    _inherited.append((completion.queues, guard.recorder))
     guard.forget_parent()
     ddp.replicas.clear()
     backward.running.clear()

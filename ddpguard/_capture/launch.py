@@ -55,6 +55,7 @@ _VARIABLE_OF = {
     "port": "MASTER_PORT",
 }
 _JOB_VARIABLES = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID")
+TAKEN = "_DDPGUARD_RANK"  # tells the helpers of a rank that set RANK by itself what they are
 _ORIGINAL_PORT = os.environ.get("MASTER_PORT")  # where torchrun's agent serves the store
 
 
@@ -120,7 +121,7 @@ def identity(rendezvous: facts.Rendezvous | None) -> facts.Identity:
     if _ORIGINAL_PORT and "TORCHELASTIC_RUN_ID" in environ:
         environ["MASTER_PORT"] = _ORIGINAL_PORT
     return facts.Identity(
-        number("rank", ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"), 0),
+        number("rank", (rank_variable(), "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"), 0),
         number("world_size", ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"), 1),
         socket.gethostname(),
         processes.current(),
@@ -150,16 +151,23 @@ def job_key(rendezvous: facts.Rendezvous | None) -> str:
     return " ".join([endpoint, namespace, *(os.environ.get(name, "") for name in _JOB_VARIABLES)])
 
 
+def rank_variable() -> str:
+    """Lightning's own launcher gives the ranks that it starts only a local rank."""
+    is_local = os.environ.get("NODE_RANK") == "0" and os.environ.get("LOCAL_RANK", "0") != "0"
+    return "LOCAL_RANK" if is_local and "RANK" not in os.environ else "RANK"
+
+
 def is_launched_rank() -> bool:
     """A rank's helper processes inherit its variables, but are not ranks."""
-    rank = os.environ.get("RANK")
-    if rank is None or "MASTER_PORT" not in os.environ:
+    variable = rank_variable()
+    rank = os.environ.get(variable)
+    if rank is None or "MASTER_PORT" not in os.environ or os.environ.get(TAKEN) == rank:
         return False
     pid = os.getppid()
     with contextlib.suppress(OSError, ValueError):
         while pid > 1:
             with open(f"/proc/{pid}/environ", "rb") as file:
-                if f"RANK={rank}".encode() not in file.read().split(b"\0"):
+                if f"{variable}={rank}".encode() not in file.read().split(b"\0"):
                     break
             with open(f"/proc/{pid}/cmdline", "rb") as file:
                 is_supervisor = b"ddpguard" in file.read()

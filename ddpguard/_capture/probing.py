@@ -65,7 +65,7 @@ def withdraw() -> None:
 def publish_starting_rank() -> None:
     if guard.recorder is None and os.getpid() not in _publishers and launch.is_launched_rank():
         with contextlib.suppress(OSError):
-            rank = launch.as_number(os.environ["RANK"], -1)
+            rank = launch.as_number(os.environ[launch.rank_variable()], -1)
             _publishers[os.getpid()] = _Publisher("starting", rank=rank)
 
 

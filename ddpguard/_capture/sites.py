@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import signal
 import sys
+import traceback
 from types import FrameType
 from typing import Any, NamedTuple
 
 from ddpguard._capture import context, torch_access
+from ddpguard._capture.guard import signal_handler_codes
 from ddpguard._record import frames
 from ddpguard._record.facts import Note, Site
 from ddpguard._record.writer import RecordWriter
@@ -92,7 +95,11 @@ class Sites:
         if len(self._chains) >= _MOST_CHAINS:
             return _Chain(0)
         stack = list(frames.walk(start))
-        site = dataclasses.replace(frames.to_site(stack), hook=context.running_hook(stack))
+        handlers = signal_handler_codes(signal.SIGTERM)
+        on_sigterm = any(frame.f_code in handlers for frame, _ in traceback.walk_stack(start))
+        site = dataclasses.replace(
+            frames.to_site(stack), hook=context.running_hook(stack), on_sigterm=on_sigterm
+        )
         number = self._numbers[site] = self._numbers.get(site) or self._note(Note(site=site))
         modules = _modules(start)
         chain = _Chain(number, modules[0][0] if modules else -1, *context.find_role(stack))

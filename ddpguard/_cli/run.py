@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from typing import Any
 
 from ddpguard import _boot, _settings
@@ -19,12 +20,14 @@ from ddpguard._monitor import stopping
 from ddpguard._present.log import Log
 from ddpguard._present.text import plain
 from ddpguard._record import codec, folders, processes, supervision
+from ddpguard._record.facts import Process
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _FORWARDED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2}
 _SENT_BY_TERMINAL = 0x80  # SI_KERNEL: the command is in this process group, so it has it too
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL, _MONITOR_PATIENCE = 0.05, 8.0
+_SAVING_TAKES = 120.0
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
@@ -51,7 +54,9 @@ def run(command: list[str], flags: dict[str, Any]) -> int:
         supervisor = supervision.Supervisor(processes.current(), sys.executable, root, inbox.name)
         values = {**flags, "dir": settings.dir} if settings.dir else flags
         relay = Relay(supervisor, log)
-        status = _supervise(command, _environment(supervisor, values), relay)
+        status = _supervise(
+            command, _environment(supervisor, values), relay, settings.on_error == "stop"
+        )
     if not relay.attempts:  # or `report` would show an earlier run
         with contextlib.suppress(OSError):
             folders.new_attempt(
@@ -70,7 +75,9 @@ def _environment(supervisor: supervision.Supervisor, values: dict[str, Any]) -> 
     }
 
 
-def _supervise(command: list[str], environment: dict[str, str], relay: Relay) -> int:
+def _supervise(
+    command: list[str], environment: dict[str, str], relay: Relay, may_stop: bool
+) -> int:
     # Orphans become this process's children, so that none is overlooked at the end.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     watched = _FORWARDED | {signal.SIGCHLD}
@@ -97,7 +104,8 @@ def _supervise(command: list[str], environment: dict[str, str], relay: Relay) ->
         _reap(child)
         relay.poll()
     status: int = child.returncode
-    _see_out(relay, must_end=status != 0 or is_interrupted or relay.has_failed)
+    has_failed = status != 0 or relay.has_failed
+    _see_out(relay, is_interrupted or (has_failed and may_stop), is_interrupted)
     _reap(child)
     relay.poll()
     if status == 0 and relay.has_failed and not relay.recovered:
@@ -117,16 +125,17 @@ def _reap(child: subprocess.Popen[bytes]) -> None:
                 child.returncode = -os.WTERMSIG(status) if is_killed else os.WEXITSTATUS(status)
 
 
-def _see_out(relay: Relay, must_end: bool) -> None:
+def _see_out(relay: Relay, must_end: bool, is_interrupted: bool) -> None:
     """A command that ends well may leave a daemon behind on purpose; one that fails does not."""
     relay.poll()
     stopping.wait_until(lambda: not relay.living_ranks(), 0.5)
     if must_end:
-        left = [p for p in stopping.descendants([processes.current()]) if not _is_monitor(p.pid)]
         relay.poll()
-        if not relay.has_failed and set(left) & set(relay.living_ranks()):
+        if not relay.has_failed and set(_left_behind()) & set(relay.living_ranks()):
             relay.mark_interrupted()  # what follows is this process's doing
-        stopping.end(left)
+        if is_interrupted and not relay.has_failed:
+            _let_orphans_finish()
+        stopping.end(_left_behind())
 
     def is_settled() -> bool:
         relay.poll()
@@ -134,6 +143,27 @@ def _see_out(relay: Relay, must_end: bool) -> None:
         return others_go_on or relay.monitors_have_ended()
 
     stopping.wait_until(is_settled, _MONITOR_PATIENCE)
+
+
+def _left_behind() -> list[Process]:
+    return [p for p in stopping.descendants([processes.current()]) if not _is_monitor(p.pid)]
+
+
+def _let_orphans_finish() -> None:
+    """A shell dies of the signal at once, while its ranks may be saving. Another ends this."""
+    told: set[Process] = set()
+    deadline = time.monotonic() + _SAVING_TAKES
+    while time.monotonic() < deadline:
+        orphans = {
+            p
+            for p in _left_behind()
+            if processes.is_alive(p) and processes.parent_of(p.pid) == os.getpid()
+        }
+        for process in orphans - told:
+            processes.send(process, signal.SIGTERM)
+        told |= orphans
+        if not orphans or signal.sigtimedwait(_ENDING, 0.2) is not None:
+            return
 
 
 def _is_monitor(pid: int) -> bool:

@@ -78,10 +78,12 @@ def late_visibility(rank: Rank) -> Finding | None:
 
 
 def failed_of_visibility(rank: Rank) -> bool:
-    message = _fatal_message(rank)
-    return rank.status.devices.late_change is not None and bool(
-        re.search("CUDA|cuda|NCCL", message)
-    )
+    """Once training is under way, only an error about the choice of device counts."""
+    raised, message = endings.fatal_exception(rank), _fatal_message(rank)
+    if rank.status.devices.late_change is None or (raised and endings.is_effect(raised)):
+        return False
+    is_early = not rank.step and "cuda" in message.lower()
+    return is_early or bool(_NO_DEVICE.search(message)) or "Duplicate GPU" in message
 
 
 def missing_device(rank: Rank) -> Finding | None:

@@ -86,6 +86,8 @@ def is_interrupted(job: Job) -> bool:
     if job.interrupted:
         return True
     for rank in job.by_rank.values():
+        if any(call.site.on_sigterm for call in rank.calls):
+            return True
         raised = fatal_exception(rank)
         ending = rank.status.exit or rank.status.leaving
         if raised and raised.kind == "KeyboardInterrupt":

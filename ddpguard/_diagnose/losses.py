@@ -14,7 +14,8 @@ from ddpguard._record import facts, view
 from ddpguard._record.facts import Raised
 from ddpguard._record.view import Job, Rank
 
-_OTHERS_MAY_RAISE_TOO, _OTHERS_MAY_DIE_TOO, _LINGERING = 0.5, 0.2, 3.0
+_OTHERS_MAY_RAISE_TOO, _OTHERS_MAY_DIE_TOO = 0.5, 0.2
+_LINGERING = 600.0  # after an exception, a thread or exit handler may be saving something
 _STRANDED_AFTER = 60.0  # a scheduler has long killed the rest by then
 _WORKER_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n +(.*)')
 _CRASH_FIX = "native code crashed under this line; check that extensions are built for this torch"
@@ -73,8 +74,9 @@ def leftover(waits: Waits) -> Iterator[Verdict]:
         early = [rank for rank in suspects if endings.died_at(rank) - first < 0.05]
         if not early or first > first_raise + 0.1:
             continue
+        is_few = 2 * len(early) <= len(ranks) and not _were_ended_by_their_agent(early)
         is_singled_out = bool(_hurt(waits, early, spared=True)) and (
-            2 * len(early) <= len(ranks) or has_stranded_ranks(waits)
+            is_few or has_stranded_ranks(waits)
         )
         if suspects is aborted or is_singled_out:
             ripe = job.over or (_age(job, first) >= 1.0 and job.heard_at > first + 0.2)
@@ -91,6 +93,13 @@ def leftover(waits: Waits) -> Iterator[Verdict]:
         finding.fix = "look at the ranks and hosts that this one was talking to, and at the network"
         ripe = job.over or (_age(job, first_raise) >= 1.0 and job.heard_at > first_raise + 0.2)
         yield Verdict(finding, ripe, must_stop(waits, [rank for rank, _ in raisers]))
+
+
+def _were_ended_by_their_agent(ranks: list[Rank]) -> bool:
+    """When an elastic job changes size, each host's agent ends its ranks in its own time."""
+    environ = ranks[0].identity.environ
+    local = environ.get("LOCAL_WORLD_SIZE", "")
+    return "TORCHELASTIC_RUN_ID" in environ and local.isdigit() and len(ranks) >= int(local)
 
 
 def _exception(rank: Rank, waits: Waits) -> Raised | None:

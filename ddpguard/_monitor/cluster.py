@@ -25,10 +25,14 @@ _LOCAL_RANKS_START_WITHIN, _SIGNING_IN_TAKES = 2.0, 3.0
 def _address(job: view.Job) -> Address | None:
     """The store, if other hosts have ranks of this job."""
     joined = [rank for rank in job.ranks if rank.status.rendezvous is not None]
+    # Under torchrun, a host whose ranks failed before set-up can still tell the others.
+    joined = joined or [rank for rank in job.ranks if "GROUP_RANK" in rank.identity.environ]
     if not joined or len({rank.rank for rank in joined}) >= joined[0].identity.world_size:
         return None
-    first, asked = joined[0], joined[0].status.rendezvous or facts.Rendezvous()
-    local, port = first.identity.environ.get("LOCAL_WORLD_SIZE"), asked.values.get("port", "")
+    first, environ = joined[0], joined[0].identity.environ
+    master = {"host": environ.get("MASTER_ADDR", ""), "port": environ.get("MASTER_PORT", "")}
+    asked = first.status.rendezvous or facts.Rendezvous(values=master)
+    local, port = environ.get("LOCAL_WORLD_SIZE"), asked.values.get("port", "")
     is_slow = first.since(asked.at) > _LOCAL_RANKS_START_WITHIN
     is_known = local is not None or first.status.phase != facts.SETUP or is_slow
     if (
@@ -73,7 +77,7 @@ class Cluster:
             self._link.send(Message(event))
 
     def _connect(self, job: view.Job) -> None:
-        address, leads = _address(job), any(r.rank == 0 and r.status.rendezvous for r in job.ranks)
+        address, leads = _address(job), any(rank.rank == 0 for rank in job.ranks)
         if self._link is not None and not self._link.job and (leads or address is None):
             self._link.close(0.0)  # the other ranks were on this host after all
             self._link = None

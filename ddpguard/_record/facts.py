@@ -54,6 +54,7 @@ class Site:
     module: str = ""  # the submodule whose forward made the call
     hook: str = ""  # the framework's hook that was running
     role: Optional[Role] = None
+    on_sigterm: bool = False  # a handler of that signal made the call
 
 
 @dataclass(frozen=True)

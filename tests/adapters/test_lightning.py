@@ -126,3 +126,10 @@ def test_fabric(jobs):
         launcher="python",
         mode="bare",
     ).verdict("collective-mismatch", [0], "fabric.save")
+
+
+def test_a_rank_of_lightnings_own_launcher_that_raises_before_set_up(jobs):
+    source = "assert os.environ.get('LOCAL_RANK') != '1', 'no data'  # here\n" + program(
+        guard="guards = []"
+    )
+    jobs.run(source, launcher="python").verdict("rank-raised", [1], "no data")

@@ -18,6 +18,7 @@ TRAIN = """
         model, optimizer = build(net, device_ids=[0])
         for _ in range(30):
             dist.all_reduce(step(model, optimizer))
+        list(torch.utils.data.DataLoader(range(4), num_workers=1))  # it forks, with events about
         result(*model.parameters())
         dist.barrier()
         dist.destroy_process_group()

@@ -215,3 +215,14 @@ def test_an_exit_that_is_caught_and_an_interrupt_that_is_survived(jobs):
         """,
         launcher="run",
     ).assert_healthy()
+
+
+def test_a_helper_process_that_fails_is_not_a_rank(jobs):
+    jobs.run(
+        """
+        import subprocess
+        start()
+        dist.barrier()
+        assert subprocess.run([sys.executable, "-c", "import torch; 1 / 0"], capture_output=True).returncode
+        """,
+    ).assert_healthy()

@@ -119,3 +119,12 @@ def test_the_guard_outlives_its_supervisor(jobs):
     job.process.wait()
     (jobs.folder / "go").touch()
     job.wait().verdict("collective-mismatch")
+
+
+def test_a_process_that_saves_after_its_shell_has_died_gets_its_time(jobs):
+    saver = "import signal, time; signal.signal(15, lambda *_: (time.sleep(5), print('saved'), exit())); print('ready', flush=True); time.sleep(999)"
+    job = jobs.command(
+        [*DDPGUARD, "run", "--", "sh", "-c", '"$0" -c "$1"; true', sys.executable, saver]
+    )
+    job.wait_for("ready").process.terminate()
+    assert "saved" in job.wait().output

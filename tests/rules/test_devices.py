@@ -133,3 +133,12 @@ def test_shared_memory(backend, total, free, workers, warns):
     for rank in ranks:
         rank.status.devices.shm_total, rank.status.devices.loader_workers = total << 20, workers
     assert found(ranks, {"shm_free": free << 20}) == [("warning", "shm-too-small", [])] * warns
+
+
+def test_late_visibility_does_not_take_the_blame_for_a_later_failure():
+    rank = Rank(0, 1).raises("OutOfMemoryError", "CUDA out of memory")
+    rank.step, rank.status.devices.late_change = 900, facts.LateChange(None, "2", "driver")
+    assert found([rank]) == [
+        ("error", "rank-raised", [0]),
+        ("warning", "visible-devices-changed", [0]),
+    ]

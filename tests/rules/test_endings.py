@@ -1,5 +1,5 @@
 import pytest
-from support.records import NOW, found, site, told, verdicts, world
+from support.records import BARRIER, NOW, Rank, found, site, told, verdicts, world
 
 from ddpguard._record import facts, view
 
@@ -85,3 +85,25 @@ def test_an_exit_handler_may_take_its_time():
     first, second = world(2)
     first.status.exit = facts.Exit(NOW - 30)
     assert found([first, second.waits(ago=30)]) == []
+
+
+def test_an_elastic_agent_that_ends_its_ranks_first_is_not_blamed_until_the_rest_are_stranded():
+    def job(ago):
+        ranks = [Rank(n, 4, TORCHELASTIC_RUN_ID="a", LOCAL_WORLD_SIZE="2") for n in range(4)]
+        return [
+            rank.dies("SIGTERM", ago) if rank.rank < 2 else rank.waits(ago=ago) for rank in ranks
+        ]
+
+    assert found(job(5)) == []
+    assert found(job(90)) == [("error", "rank-died", [0, 1])]
+
+
+def test_a_call_from_a_sigterm_handler_is_part_of_a_preemption():
+    first, second = world(2)
+    assert found([first.waits(BARRIER, at=facts.Site(on_sigterm=True)), second.waits()]) == []
+
+
+def test_clean_up_that_nobody_waits_for_is_not_stopped():
+    (rank,) = world(1)
+    rank.status.uncaught = facts.Raised("ValueError", at=NOW - 60)
+    assert not verdicts([rank])[0].stops
