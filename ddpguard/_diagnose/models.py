@@ -61,9 +61,7 @@ def verdicts(job: Job) -> Iterator[Verdict]:
         members = unfold(model.channel.split("|")[1])
         is_complete = len(built) >= sum(number in job.by_rank for number in members)
         ages = [rank.since(call.at) for rank, call in calls]
-        yield Verdict(
-            finding, ripe=job.over or is_complete or min(ages, default=PATIENCE) >= PATIENCE
-        )
+        yield Verdict(finding, ripe=job.over or is_complete or min(ages, default=0.0) >= PATIENCE)
 
 
 def _is_harmless(models: list[Model]) -> bool:

@@ -32,6 +32,7 @@ class Monitor:
         self._surroundings = surroundings.Surroundings()
         self._cluster = Cluster(self._announcer)
         self._members: dict[str, Member] = {}
+        self._stopped: set[Member] = set()
         self._unreadable: set[str] = set()
         self._looked_at = self._polled_at = self._moved_at = time.monotonic()
         self._totals: list[int] = []
@@ -141,8 +142,13 @@ class Monitor:
         must_stop = cluster.must_stop or (
             fault is not None and fault.ripe and fault.stops and not job.over
         )
+        # A rank that starts slowly may join an attempt that has been stopped already.
+        has_latecomers = any(
+            m.end is None and m not in self._stopped for m in self._members.values()
+        )
+        must_stop = has_latecomers if announcer.was_stopped else must_stop
         finding = announcer.error or (fault and fault.finding)
-        if finding and must_stop and job.settings.on_error == "stop" and not announcer.was_stopped:
+        if finding and must_stop and job.settings.on_error == "stop":
             self._stop(finding, tickets)
         elif not self._is_urgent:
             self._answer(tickets)
@@ -159,6 +165,7 @@ class Monitor:
     def _stop(self, finding: Finding, tickets: dict[Member, int]) -> None:
         self._announcer.emit(events.Event(events.STOPPING, finding=finding))
         members = [m for m in self._members.values() if m.reader.status().phase != facts.CLOSED]
+        self._stopped.update(self._members.values())
         ranks = [member.process for member in members]
         workers = stopping.descendants(ranks)
 

@@ -120,3 +120,12 @@ def test_a_new_group_with_a_shorter_timeout(jobs):
         dist.barrier()
         """
     ).warning("group-timeout-shorter", [], "3.0 h")
+
+
+def test_a_rank_that_comes_after_the_stop_is_stopped_too(jobs):
+    job = jobs.start(
+        "os.environ['RANK'] != '0' or wait_for_file('go')\nstart()", places((0, 3), (1, 3), (1, 3))
+    )
+    job.wait_for("[rank-duplicate]")
+    (jobs.folder / "go").touch()
+    job.wait().verdict("rank-duplicate", [1])

@@ -200,3 +200,9 @@ def test_loss_keys_are_compared_only_at_a_step_that_all_have_passed():
         rank.step = 6
     assert found(ranks) == [("warning", "loss-keys-differ", [1])]
     assert "'b' is on ranks 0, 2 but not on rank 1" in told(ranks)
+
+
+def test_a_model_that_differs_waits_for_the_ranks_that_have_built_none_yet():
+    ranks = models([("a", "parameter", (3,))], [("a", "parameter", (2,))], [])
+    ranks[2].models = []
+    assert [verdict.ripe for verdict in verdicts(ranks)] == [False]
