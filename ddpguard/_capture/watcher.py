@@ -33,6 +33,7 @@ class Watcher:
     def start(self) -> None:
         self.monitor.ensure_running()
         self._thread.start()
+        self.beat()  # now with the thread's id, in case the script takes the GIL and keeps it
 
     def stop(self) -> None:
         self._stopping.set()
