@@ -35,10 +35,12 @@ class Disagreement:
 
 
 def _sound_calls(rank: Rank, count_intent: bool) -> Iterator[Call]:
-    """What a rank does once a call has failed is an effect of that failure."""
+    """What a rank does once a call has failed, or SIGTERM has come, is an effect of that."""
     handling = rank.status.handling
     for call in rank.calls:
         if call.flags & view.HANDLING and handling is not None and handling.from_backend:
+            return
+        if call.site.on_sigterm:
             return
         yield call
         if call.state == view.FAILED:
@@ -47,7 +49,8 @@ def _sound_calls(rank: Rank, count_intent: bool) -> Iterator[Call]:
         yield rank.backward
 
 
-def _by_position(job: Job) -> dict[tuple[str, int], list[tuple[Rank, Call]]]:
+@view.once_per_job
+def by_position(job: Job) -> dict[tuple[str, int], list[tuple[Rank, Call]]]:
     # On gloo a mismatch can abort a process before the ranks in backward have got to their wait.
     aborted = any(rank.death and rank.death.signal == "SIGABRT" for rank in job.ranks)
     table: dict[tuple[str, int], list[tuple[Rank, Call]]] = {}
@@ -91,10 +94,11 @@ def _sides(entries: list[tuple[Rank, Call]]) -> list[Side]:
     return sorted(sides, key=lambda side: (len(side.entries), side.ranks))
 
 
+@view.once_per_job
 def find(job: Job) -> list[Disagreement]:
     """At most one for each channel, the earliest first."""
     found: dict[str, Disagreement] = {}
-    for (key, _), entries in _by_position(job).items():
+    for (key, _), entries in by_position(job).items():
         first = entries[0][1]
         if len(entries) < 2 or job.is_opaque(first.channel):
             continue
@@ -117,7 +121,7 @@ def out_of_step(job: Job) -> dict[str, list[tuple[Rank, Call]]]:
     """Channels whose members differ on some earlier call, seen or not."""
     return {
         key: entries
-        for (key, _), entries in _by_position(job).items()
+        for (key, _), entries in by_position(job).items()
         if entries[0][1].channel.target is None
         and len({call.digest for _, call in entries if call.index}) > 1
         and not job.is_opaque(entries[0][1].channel)
@@ -128,7 +132,7 @@ def unexplained_spans(job: Job) -> dict[str, tuple[int, ...]]:
     """For channels whose members parted on an unseen call: the positions between which it lies."""
     parted = set(out_of_step(job)) - {found.sides[0].call.channel.key for found in find(job)}
     spans = {key: [0, 1 << 62] for key in sorted(parted)[:4]}
-    for (key, position), entries in _by_position(job).items() if spans else ():
+    for (key, position), entries in by_position(job).items() if spans else ():
         if key in spans and len({call.digest for _, call in entries if call.index}) > 1:
             spans[key][1] = min(spans[key][1], position)
         elif key in spans and len(entries) == len(entries[0][1].channel.members):

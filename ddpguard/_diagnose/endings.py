@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 
+from ddpguard._diagnose import disagreements
 from ddpguard._record import facts, view
 from ddpguard._record.facts import Raised
 from ddpguard._record.view import Job, Rank
 
 STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _EXIT_HANDLERS_TAKE = 3.0
-_TOGETHER = 0.5
+_TOGETHER, _NOTICED_WITHIN = 0.5, 1.0
 # Futures and C++ code report a lost peer outside any call that the guard sees.
 _LOST_PEER = re.compile(
     r"gloo/transport|NCCL (error|communicator)|TCPStore|Connection (closed|reset) by peer"
@@ -81,13 +82,34 @@ def has_left(rank: Rank) -> bool:
     )
 
 
+def _handles_sigterm_from_outside(job: Job) -> bool:
+    """A launcher also sends it, to the survivors of a fault."""
+    ranks = job.by_rank.values()
+    handled = {rank: call.at for rank in ranks for call in rank.calls if call.site.on_sigterm}
+    if not handled:
+        return False
+    if any(rank in handled for found in disagreements.find(job) for rank, _ in found.entries):
+        return False
+    first = min(handled.values())
+    return not any(_had_failed_by(rank, first) for rank in ranks if rank not in handled)
+
+
+def _had_failed_by(rank: Rank, moment: float) -> bool:
+    raised = fatal_exception(rank)
+    if raised is not None:
+        return raised.at < moment and not is_effect(raised)
+    # A handler's call that meets another kind of call makes gloo abort a rank.
+    is_crash = was_killed(rank) and signal_of(rank) not in STOP_SIGNALS
+    if signal_of(rank) == "SIGABRT" and was_in_a_call(rank):
+        return False
+    return is_crash and died_at(rank) < moment + _NOTICED_WITHIN
+
+
 def is_interrupted(job: Job) -> bool:
     """The user or a scheduler is ending the job, so no rank is to blame for how it ends."""
-    if job.interrupted:
+    if job.interrupted or _handles_sigterm_from_outside(job):
         return True
     for rank in job.by_rank.values():
-        if any(call.site.on_sigterm for call in rank.calls):
-            return True
         raised = fatal_exception(rank)
         ending = rank.status.exit or rank.status.leaving
         if raised and raised.kind == "KeyboardInterrupt":

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import zlib
 from dataclasses import dataclass, field
-from typing import NamedTuple, Optional
+from typing import Callable, NamedTuple, Optional, TypeVar, cast
 
 from ddpguard._ranks import unfold
 from ddpguard._record import facts
 from ddpguard._settings import Settings
+
+T = TypeVar("T")
 
 # Call.state
 DONE = 1
@@ -178,6 +180,19 @@ class Job:
     @functools.cached_property
     def over(self) -> bool:
         return all(rank.process == GONE for rank in self.ranks) and self.heard_at == float("inf")
+
+
+def once_per_job(function: Callable[[Job], T]) -> Callable[[Job], T]:
+    """For a result that several rules need. As with `by_rank`, the job must be complete by then."""
+    name = f"{function.__module__}.{function.__name__}"
+
+    @functools.wraps(function)
+    def cached(job: Job) -> T:
+        if name not in vars(job):
+            vars(job)[name] = function(job)
+        return cast(T, vars(job)[name])
+
+    return cached
 
 
 def job_of(ranks: list[Rank], interrupted: bool = False) -> Job:

@@ -107,3 +107,31 @@ def test_clean_up_that_nobody_waits_for_is_not_stopped():
     (rank,) = world(1)
     rank.status.uncaught = facts.Raised("ValueError", at=NOW - 60)
     assert not verdicts([rank])[0].stops
+
+
+def handles_sigterm(rank, ago):
+    handler = facts.Site(site(30).frames, on_sigterm=True)
+    return rank.waits(view.Signature("broadcast", "int32", 1, root=0), at=handler, ago=ago)
+
+
+def test_a_launchers_sigterm_does_not_hide_the_mismatch_that_led_to_it():
+    first, second = world(2)
+    first.waits().dies("SIGABRT", ago=3)
+    handles_sigterm(second.waits(view.Signature("all_reduce", "int64", 1, "SUM")), ago=3.1)
+    assert found([first, second]) == [("error", "collective-mismatch", [0, 1])]
+
+
+@pytest.mark.parametrize("signal", ["SIGSEGV", "SIGKILL"])
+def test_a_launchers_sigterm_does_not_hide_the_death_that_led_to_it(signal):
+    first, second = world(2)
+    first.call().dies(signal, ago=3)
+    handles_sigterm(second.call(), ago=3.1)
+    assert found([first, second]) == [("error", "rank-died", [0])]
+
+
+@pytest.mark.parametrize(("signal", "ago"), [("SIGABRT", 4), ("SIGKILL", 1)])
+def test_a_death_that_follows_a_schedulers_sigterm_is_no_fault(signal, ago):
+    first, second = world(2)
+    first.waits().dies(signal, ago=ago)
+    handles_sigterm(second, ago=4)
+    assert found([first, second]) == []
