@@ -3,7 +3,7 @@
 The names in `__all__` are the whole public API. Importing this package does not import torch.
 """
 
-from ddpguard._api import init_process_group, install, on_finding, section
+from ddpguard._api import assert_same, init_process_group, install, on_finding, section
 from ddpguard._errors import DDPGuardError, FindingError, SettingsError
 from ddpguard._finding import Finding, Location
 from ddpguard._version import VERSION as __version__
@@ -15,6 +15,7 @@ __all__ = [
     "Location",
     "SettingsError",
     "__version__",
+    "assert_same",
     "init_process_group",
     "install",
     "on_finding",

@@ -64,6 +64,25 @@ def section(
         guard.leave_section(entry)
 
 
+def assert_same(**values: object) -> None:
+    """Have the guard check that all ranks pass equal values at this line.
+
+    It returns at once and is no collective. A difference becomes a `values-differ` error. Values
+    may be tensors, modules, and containers or objects that hold them. It installs the guard if
+    need be.
+    """
+    import torch  # noqa: F401 - values are told apart by torch's types
+
+    from ddpguard._capture.guard import guard
+    from ddpguard._capture.training import hooks
+
+    if not values:
+        raise TypeError("assert_same needs a keyword, as in assert_same(vocabulary=len(tokens))")
+    if not guard.on:
+        install()
+    hooks.claim(values)
+
+
 def on_finding(callback: Callable[[Finding], object]) -> Callable[[Finding], object]:
     """Call `callback` with each finding, on every rank that registered it.
 

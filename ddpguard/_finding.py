@@ -8,31 +8,45 @@ PROVEN, LIKELY = "proven", "likely"
 
 # Lateness is never proof, so `strict` leaves these as warnings.
 LATENESS_CODES = frozenset(
-    {"rank-stalled", "rank-frozen", "rank-missing", "transport-stalled", "node-unreachable"}
+    {
+        "node-unreachable",
+        "rank-frozen",
+        "rank-missing",
+        "rank-stalled",
+        "straggler",
+        "transport-stalled",
+    }
 )
 CODES = LATENESS_CODES | {
     "backend-unavailable",
+    "collective-crossed",
     "collective-mismatch",
     "cuda-before-fork",
     "deadlock",
     "device-memory-low",
     "device-shared",
+    "duplicate-data",
     "group-mismatch",
     "group-timeout-shorter",
     "launch-env-invalid",
     "local-rank-ignored",
     "loss-keys-differ",
     "model-mismatch",
+    "non-finite",
     "port-in-use",
     "rank-died",
     "rank-duplicate",
     "rank-exited",
     "rank-raised",
+    "replicas-diverged",
+    "sampler-epoch-stuck",
+    "sampler-mismatch",
     "shm-too-small",
     "store-unreachable",
     "too-few-devices",
     "uneven-steps",
     "unused-parameters",
+    "values-differ",
     "version-mismatch",
     "visible-devices-changed",
     "world-size-mismatch",

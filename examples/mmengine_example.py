@@ -10,6 +10,7 @@ import torch.distributed as dist
 from mmengine import Config
 from mmengine.model import BaseModel, MMDistributedDataParallel
 from mmengine.runner import Runner
+from torch.utils.data import DataLoader, DistributedSampler
 
 CONFIG = """
 custom_imports = dict(imports=["ddpguard.integrations.mmengine"])
@@ -48,10 +49,11 @@ config = Config.fromstring(CONFIG, ".py")
 dist.init_process_group("gloo")  # mmengine's own set-up and wrapper need a GPU
 torch.manual_seed(0)
 model = MMDistributedDataParallel(module=Detector())
+data = [{"inputs": x} for x in torch.randn(48, 4)]
 Runner(
     model,
     "mmengine-output",
-    train_dataloader=torch.utils.data.DataLoader([{"inputs": x} for x in torch.randn(24, 4)], 4),
+    train_dataloader=DataLoader(data, 4, sampler=DistributedSampler(data)),
     train_cfg={"by_epoch": True, "max_epochs": 2},
     optim_wrapper={"optimizer": {"type": "SGD", "lr": 0.1}},
     custom_hooks=config.custom_hooks,

@@ -15,6 +15,7 @@ from ddpguard._capture import collectives, completion, ddp, signatures, sites, t
 from ddpguard._capture.guard import guard, safely
 from ddpguard._capture.patching import patch_everywhere
 from ddpguard._capture.recorder import Recorder, Ticket
+from ddpguard._capture.training import hooks as training
 from ddpguard._record import facts, layout, view
 
 _MOST_NAMES = 40
@@ -157,17 +158,20 @@ def _note_unused(replica: ddp.Replica, names: list[str]) -> None:
 
 def _wrap_backward(original: Any) -> Any:
     def backward(*args: Any, **kwargs: Any) -> Any:
+        models = training.before_backward()
         this = _begin(args, kwargs)
-        if this is None:
-            return original(*args, **kwargs)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
-            safely(this.close)()
-            if this.tickets:
-                completion.fail(this.tickets, error)
+            if this is not None:
+                safely(this.close)()
+                if this.tickets:
+                    completion.fail(this.tickets, error)
             raise
-        _end(this)
+        if this is not None:
+            _end(this)
+        if models is not None:
+            training.after_backward(models, args[0] if args else kwargs.get("tensors"))
         return result
 
     return backward

@@ -46,6 +46,8 @@ def begin(
             devices.commit(index, "an NCCL call", state.name)
     ticket = recorder.begin(stream, encoded, site or recorder.site(sys._getframe(3)), lane, flags)
     ticket.device = index
+    if recorder.spans is not None:
+        completion.start_timing(ticket)
     return ticket
 
 
@@ -264,6 +266,8 @@ def begin_wait(tickets: Sequence[Ticket], bounded: bool = False) -> None:
     thread = threading.get_ident()
     for ticket in tickets:
         ticket.await_in(thread, view.BLOCKED, view.BOUNDED if bounded else 0)
+    if tickets[0].recorder.spans is not None:
+        completion.start_timing(tickets[0])
 
 
 def _wrap_wait(original: Any) -> Any:
@@ -291,6 +295,8 @@ def _wrap_wait(original: Any) -> Any:
             raise
         if is_plain and recorder.latest is ticket:
             recorder.ring[ticket.state_at] = view.DONE
+            if ticket.thread in recorder.main_threads:
+                recorder.waited += time.monotonic() - ticket.at
         else:
             completion.settle(tickets, self, started)
         return result

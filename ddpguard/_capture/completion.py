@@ -63,7 +63,7 @@ class Queues:
         with self._polling:
             for (device, _), queue in list(self._lanes.items()):
                 if queue and device >= 0:
-                    _prepare_watcher(device)
+                    prepare_watcher(device)
                     self._drain(queue, device)
                 elif queue:
                     for _ in range(len(queue)):  # without streams, any of them may finish first
@@ -92,7 +92,7 @@ class Queues:
                 self._spare[device] += [marker] if started is None else [marker, started]
 
 
-def _prepare_watcher(device: int) -> None:
+def prepare_watcher(device: int) -> None:
     """Or a query would start a context on GPU 0, and spoil another thread's graph capture."""
     if threading.current_thread().name == threads.THREAD_NAME:
         torch_access.select_device(device)
@@ -123,6 +123,26 @@ def start_marker(ticket: Ticket) -> Any:
     return queues.event(ticket.device) if is_needed else None
 
 
+def _timing_event(device: int) -> Any:
+    cuda = torch_access.torch().cuda
+    event = cuda.Event(enable_timing=True)
+    event.record(cuda.current_stream(device))
+    return event
+
+
+def start_timing(ticket: Ticket) -> None:
+    if ticket.device >= 0 and not torch_access.is_capturing_graph():
+        ticket.started = _timing_event(ticket.device)
+
+
+def _count_wait(ticket: Ticket) -> None:
+    started, ticket.started, spans = ticket.started, None, ticket.recorder.spans
+    if ticket.device < 0:
+        ticket.recorder.count_wait(ticket)
+    elif started is not None and spans is not None and len(spans) < _MOST_PENDING:
+        spans.append((started, _timing_event(ticket.device)))
+
+
 @safely
 def settle(tickets: Sequence[Ticket], work: Any = None, started: Any = None) -> None:
     """The host has stopped waiting for these calls."""
@@ -131,6 +151,8 @@ def settle(tickets: Sequence[Ticket], work: Any = None, started: Any = None) -> 
         goes_on = not torch_access.is_capturing_graph()
     else:  # NCCL's barrier has no device of the caller's, and holds the host until it is done
         goes_on = channel.queued and channel.backend != "nccl"
+    if goes_on or device < 0:
+        _count_wait(tickets[0])
     if goes_on:
         queues.follow(tickets, work, started)
     else:

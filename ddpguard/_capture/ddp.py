@@ -6,7 +6,7 @@ import inspect
 import sys
 import threading
 import weakref
-from typing import Any
+from typing import Any, Callable
 
 from ddpguard._capture import collectives, completion, devices, groups, sites, torch_access
 from ddpguard._capture.guard import guard, safely
@@ -27,7 +27,9 @@ class Replica:
         self.ddp = weakref.ref(ddp)
         self.state = state
         self.names = [name for name, _ in parameters]
-        self.first_parameter = weakref.ref(parameters[0][1])
+        self.parameters = [weakref.ref(parameter) for _, parameter in parameters]
+        self.first_parameter = self.parameters[0]
+        self.largest = max(parameter.numel() for _, parameter in parameters)
         self.device = parameters[0][1].device
         elements = sum(parameter.numel() for _, parameter in parameters)
         self.gradients = encode(view.Signature(view.DDP_GRADIENTS, elements=elements))
@@ -45,6 +47,7 @@ class Replica:
 
 
 replicas: dict[int, Replica] = {}  # by reducer, oldest first
+on_forward: list[Callable[[Replica, Any], None]] = []  # gets the arguments and keywords
 
 
 def _replica(reducer: Any, ddp: Any = None) -> Replica | None:
@@ -187,7 +190,11 @@ def _arm(reducer: Any, *_: Any) -> None:
 
 @safely
 def _begin_rebuild(reducer: Any) -> Ticket | None:
-    replica = _replica(reducer)
+    """DDP comes here in every forward pass with gradients, also under `no_sync`."""
+    replica, inputs = _replica(reducer), torch_access.forward_arguments(sys._getframe(3))
+    for callback in on_forward:
+        if replica is not None and inputs is not None:
+            callback(replica, inputs)
     if replica is None or replica.buckets_settled or not replica.reductions:
         return None
     replica.buckets_settled = True

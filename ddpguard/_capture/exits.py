@@ -17,6 +17,7 @@ from typing import Any
 from ddpguard._capture import attempt, devices, launch, probing, progress, raised, sites
 from ddpguard._capture.guard import guard, safely, signal_handler_codes
 from ddpguard._capture.patching import before, patch
+from ddpguard._capture.training import state as training
 from ddpguard._record import facts
 
 _MULTIPROCESSING = os.sep + "multiprocessing" + os.sep
@@ -108,6 +109,7 @@ def _finish() -> bool:
     )
     devices.before_ending(failed)
     attempt.open_record()
+    training.current().finish(is_clean=not failed)
     guard.post_status()
     verdict = guard.ask_for_verdict()
     if guard.watcher is not None:

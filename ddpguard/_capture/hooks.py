@@ -24,6 +24,8 @@ from ddpguard._capture import (
     torch_access,
 )
 from ddpguard._capture.guard import guard, safely, warn
+from ddpguard._capture.training import hooks as training
+from ddpguard._capture.training import state as training_state
 from ddpguard._imports import when_imported
 from ddpguard._record import facts, supervision
 
@@ -54,7 +56,7 @@ def install(keywords: dict[str, Any]) -> None:
 
 def _after_fork() -> None:
     # To free a CUDA event in a forked child would abort it.
-    _inherited.append((completion.queues, guard.recorder))
+    _inherited.append((completion.queues, guard.recorder, training_state.forget_parent()))
     guard.forget_parent()
     ddp.replicas.clear()
     backward.running.clear()
@@ -67,7 +69,7 @@ def _after_fork() -> None:
 def _hook_torch(torch: Any) -> None:
     if not sys.platform.startswith("linux") or not torch.distributed.is_available():
         raise RuntimeError("ddpguard needs Linux and a torch with torch.distributed")
-    for part in (lifecycle, groups, collectives, ddp, backward, progress, exits):
+    for part in (lifecycle, groups, collectives, ddp, backward, progress, training, exits):
         part.install()
     devices.install(attempt.open_record)
     os.register_at_fork(before=devices.before_fork, after_in_child=_after_fork)

@@ -22,6 +22,7 @@ from ddpguard._capture import (
 )
 from ddpguard._capture.guard import guard, safely
 from ddpguard._capture.patching import patch_everywhere
+from ddpguard._capture.training import state as training
 from ddpguard._errors import FindingError, in_place_of
 from ddpguard._finding import Finding
 from ddpguard._record import facts, sockets, view
@@ -120,6 +121,7 @@ def _before_leaving(group: Any = None) -> bool:
     is_real = error is not None and not isinstance(error, raised.CONTROL_FLOW)
     handling = raised.describe(error) if error and is_real else None
     leaving = facts.Exit(time.monotonic(), None, sites.here(), handling)
+    training.current().finish(is_clean=not is_real)
     guard.status.leaving = exits.under_way() or leaving
     guard.post_status()
     verdict = guard.ask_for_verdict()

@@ -14,9 +14,11 @@ from ddpguard._capture.sites import Sites
 from ddpguard._errors import FindingError
 from ddpguard._record import facts, layout, view
 from ddpguard._record.layout import CALL, CALLS_AT, POSITION, POSITIONS_AT, SLOTS, STATES_AT
+from ddpguard._record.training import Landmark
 from ddpguard._record.writer import RecordWriter, encode_signature
 
 _CALL_SIZE = CALL.size
+_MOST_SUCCESSIONS, _LANDMARKS_KEPT = 4096, 32
 _COUNT = layout.COUNT_AT // 8
 
 
@@ -27,11 +29,11 @@ def encode(signature: view.Signature) -> tuple[bytes, int]:
 class Stream:
     """This rank's place on one channel."""
 
-    __slots__ = ("channel", "digest", "issuer", "last_work", "number", "position")
+    __slots__ = ("channel", "digest", "issuer", "last_work", "number", "position", "site")
 
     def __init__(self, channel: facts.Channel, number: int) -> None:
         self.channel, self.number = channel, number
-        self.position = self.digest = 0
+        self.position = self.digest = self.site = 0
         self.issuer = 0  # the thread that is handing a call to the backend
         self.last_work: Any = None  # only on a queued backend without CUDA
 
@@ -46,6 +48,7 @@ class Ticket:
         "index",
         "position",
         "recorder",
+        "started",
         "state_at",
         "stream",
         "thread",
@@ -64,6 +67,7 @@ class Ticket:
         self.position = stream.position
         self.state_at = STATES_AT + index % SLOTS
         self.device = -1  # its CUDA device on a queued backend
+        self.started: Any = None  # a CUDA event, while waits are being timed
         self.uncertain = False  # it may complete without every member
 
     def mark(self, state: int) -> None:
@@ -81,7 +85,8 @@ class Ticket:
         recorder, slot = self.recorder, self.index % SLOTS
         if recorder.count - self.index < SLOTS:
             start, ring = CALLS_AT + slot * _CALL_SIZE, recorder.ring
-            ring[start : start + 24] = layout.WAIT.pack(time.monotonic(), recorder.count, lane)
+            self.at = time.monotonic()
+            ring[start : start + 24] = layout.WAIT.pack(self.at, recorder.count, lane)
             if flags:
                 ring[start + layout.FLAGS_OFFSET] |= flags
             ring[STATES_AT + slot] = state
@@ -115,9 +120,14 @@ class Recorder:
         self.flags = 0  # given to every call
         self.latest: Ticket | None = None
         self.groups: dict[int, Any] = {}
+        self.waited = 0.0  # seconds that the training thread has been held in calls
+        self.spans: list[tuple[Any, Any]] | None = None  # the same on a GPU, as pairs of events
+        self.landmarks: tuple[Landmark, ...] = ()
+        self.novelties = 0
+        self._successions: set[int] = set()
         self._streams: dict[str, Stream] = {}
         self._words = memoryview(self.ring).cast("Q")
-        self._main_threads = {threading.main_thread().ident, threading.get_ident()}
+        self.main_threads = {threading.main_thread().ident, threading.get_ident()}
         self._handled = 0
         self._last_value = id(getattr(sys, "last_value", None))
 
@@ -152,10 +162,10 @@ class Recorder:
         error = sys.exc_info()[1]
         if error is not None or id(sys.__dict__.get("last_value")) != self._last_value:
             flags |= self._note_exception(error)
-        elif guard.verdict is not None and threading.get_ident() in self._main_threads:
+        elif guard.verdict is not None and threading.get_ident() in self.main_threads:
             raise FindingError(guard.verdict)
         thread = threading.get_ident()
-        if thread not in self._main_threads and not (
+        if thread not in self.main_threads and not (
             self.flags & view.IN_BACKWARD or torch_access.is_in_backward()
         ):
             flags |= view.SIDE_THREAD
@@ -183,6 +193,9 @@ class Recorder:
                 text,
             )
             ring[STATES_AT + slot] = view.BLOCKED
+            succession, stream.site = stream.site << 32 | site, site
+            if succession not in self._successions:
+                self._note_landmark(succession, stream)
             at = POSITIONS_AT + stream.number * 16
             ring[at : at + 16] = POSITION.pack(position, index)
             self._words[_COUNT] = self.count = index
@@ -191,6 +204,20 @@ class Recorder:
             guard.status.exit = None
             guard.post_status()
         return ticket
+
+    def _note_landmark(self, succession: int, stream: Stream) -> None:
+        """The monitor reads only the latest calls, but calls can be crossed only at a new order."""
+        if len(self._successions) < _MOST_SUCCESSIONS:
+            self._successions.add(succession)
+            if stream.channel.target is None:
+                landmark = Landmark(stream.channel.key, stream.position)
+                self.landmarks = (*self.landmarks[1 - _LANDMARKS_KEPT :], landmark)
+                self.novelties += 1
+
+    def count_wait(self, ticket: Ticket) -> None:
+        """A listener's thread may wait all the time, and a GPU's backward pass has its own."""
+        if threading.get_ident() in self.main_threads or self.flags & view.IN_BACKWARD:
+            self.waited += time.monotonic() - ticket.at
 
     def site(self, frame: FrameType | None) -> int:
         return self.sites.number(frame)

@@ -53,6 +53,12 @@ METHODS = {
 _REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
 _MOST_CACHED = 4096
 _cache: dict[tuple[object, ...], tuple[bytes, int]] = {}
+_largest_shared = [0]
+
+
+def largest_shared() -> int:
+    """The most elements in one all-reduce or broadcast of the script's."""
+    return _largest_shared[0]
 
 
 def flatten(value: Any) -> list[Any]:
@@ -126,4 +132,6 @@ def _signature(
         count = len(tensors) * times
         shape = shapes.pop() if count == 1 else (count, *shapes.pop())
     elements = times * sum(tensor.numel() for tensor in tensors)
+    if op in ("all_reduce", "broadcast") and tensors[0].dtype.is_floating_point:
+        _largest_shared[0] = max(_largest_shared[0], elements)
     return Signature(op, dtype, elements, _reduce_op_name(reduce_op), root, shape)

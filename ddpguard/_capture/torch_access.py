@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from types import FrameType
 from typing import Any, Iterator
 
 C10D = "torch.distributed.distributed_c10d"
@@ -17,6 +18,7 @@ REBUILD_BUCKETS, DELAYED_REDUCTION = "_rebuild_buckets", "_delay_all_reduce"
 JOIN_GRADIENTS, JOIN_USED_MAP = "_match_all_reduce_for_bwd_pass", "_match_unused_params_allreduce"
 LAZY_CUDA_INIT = "_lazy_init"
 LOADER_WORKER = ("torch.utils.data._utils.worker", "_worker_loop")
+LOADER_ITERATOR = ("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 MODULE_CALL = "_call_impl"
 STATE_SYNC_FUNCTIONS = ("_sync_module_states", "_sync_params_and_buffers")
 FUNCTIONAL = "_c10d_functional"
@@ -168,6 +170,48 @@ def reduced_parameters(ddp: Any) -> list[tuple[str, Any]]:
 
 def ignored_by_ddp(module: Any) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def parameters_ignored_by(ddp: Any) -> list[Any]:
+    ignored = () if ddp is None else ddp.parameters_to_ignore
+    return [p for name, p in ddp.module.named_parameters() if name in ignored] if ignored else []
+
+
+def forward_arguments(frame: FrameType) -> tuple[Any, Any] | None:
+    """If `frame` is DDP's forward pass, or a subclass's copy of it."""
+    if frame.f_code.co_varnames[:3] != ("self", "inputs", "kwargs"):
+        return None
+    return frame.f_locals["inputs"], frame.f_locals["kwargs"]
+
+
+def is_readable(value: Any) -> bool:
+    """A plain, real tensor. An operation on a subclass, such as DTensor, may communicate."""
+    module = torch()
+    return (
+        (type(value) is module.Tensor or type(value) is module.nn.Parameter)
+        and value.layout is module.strided
+        and (value.is_cuda or value.device.type == "cpu")
+        and not (value.is_quantized or value.is_complex() or getattr(value, "is_nested", False))
+        and value.numel() > 0
+    )
+
+
+def is_dense(tensor: Any) -> bool:
+    return bool(
+        tensor.is_contiguous()
+        or tensor.is_contiguous(memory_format=torch().channels_last)
+        or tensor.is_contiguous(memory_format=torch().channels_last_3d)
+    )
+
+
+def is_whole_parameter(value: Any) -> bool:
+    marks = ("_is_flat_param", "_fsdp_flattened", "_ddp_ignored", "tensor_model_parallel")
+    is_plain = type(value) is torch().nn.Parameter and is_readable(value)
+    return is_plain and not any(getattr(value, mark, False) for mark in marks)
+
+
+def is_built(module: Any) -> bool:
+    return "_modules" in object.__getattribute__(module, "__dict__")
 
 
 def has_python_comm_hook(ddp: Any) -> bool:

@@ -9,6 +9,7 @@ import time
 from ddpguard._capture import backward, completion, groups, raised, signals, threads
 from ddpguard._capture.guard import guard, safely, warn
 from ddpguard._capture.recorder import Recorder
+from ddpguard._capture.training import state as training
 from ddpguard._finding import ERROR, Finding
 from ddpguard._record import events, layout, view
 from ddpguard._record.sidecar import Sidecar
@@ -46,6 +47,7 @@ class Watcher:
 
     def _tick(self) -> None:
         completion.queues.poll()
+        training.post(self._recorder)
         now = time.monotonic()
         if self._recorder.count != self._calls:
             self._calls, self._moved_at = self._recorder.count, now
@@ -88,6 +90,7 @@ class Watcher:
     def refresh(self) -> None:
         """From any thread that is about to ask for a verdict."""
         completion.queues.poll()
+        training.post(self._recorder, at_once=True)
         self.beat()
         self.monitor.revive()
 

@@ -18,6 +18,8 @@ from ddpguard._diagnose import (
     rosters,
     stalls,
 )
+from ddpguard._diagnose.silent import claims
+from ddpguard._diagnose.silent import rules as silent
 from ddpguard._diagnose.verdict import Verdict
 from ddpguard._diagnose.waits import Waits
 from ddpguard._finding import ERROR, LATENESS_CODES
@@ -30,6 +32,7 @@ def _faults(job: Job) -> Iterator[Verdict]:
     is_interrupted = endings.is_interrupted(job) and not losses.has_stranded_ranks(waits)
     yield from rendezvous.errors(waits)
     yield from devices.errors(waits)
+    yield from claims.verdicts(job)
     yield from models.verdicts(job)
     yield from groups.verdicts(job)
     if not is_interrupted:
@@ -60,7 +63,7 @@ def diagnose(job: Job) -> list[Verdict]:
     if is_failing:
         rosters.explain(job, found[-1].finding)
     else:
-        found += rosters.warnings(job)
+        found += [*rosters.warnings(job), *silent.warnings(job)]
     found += [
         *devices.warnings(job),
         *groups.timeout_warnings(job),

@@ -5,6 +5,7 @@ Ranks are much alike, so each distinct part is written once in a table and named
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import zlib
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from typing import Any, Dict, List, Optional, Tuple, TypeVar
 from ddpguard._finding import Finding
 from ddpguard._record import codec, facts, view
 from ddpguard._record.reader import decode_signature
+from ddpguard._record.training import Training, Weights
 from ddpguard._record.writer import encode_signature
 
 T = TypeVar("T")
@@ -122,6 +124,10 @@ def pack(ranks: list[view.Rank], with_lasting: bool) -> Packed:
             rank.positions,
             [row(call) for call in rank.calls],
             rank.backward and row(rank.backward),
+            [
+                part(dataclasses.replace(rank.training, weights=(), landmarks=())),
+                *map(part, rank.training.weights),
+            ],
         ]
         for rank in ranks
     ]
@@ -138,6 +144,17 @@ def _decoded(kind: Any, text: str) -> Any:
     if isinstance(record, facts.Channel) and not record.members:
         raise ValueError("a channel without members")
     return record
+
+
+@functools.lru_cache(maxsize=256)
+def _weights(text: str) -> Weights:
+    """Healthy replicas all send the same text."""
+    return codec.loads(Weights, text.encode())
+
+
+def _training(own: str, *weights: str) -> Training:
+    record = codec.loads(Training, own.encode())
+    return dataclasses.replace(record, weights=tuple(map(_weights, weights)))
 
 
 def unpack(packed: Packed, earlier: list[view.Rank]) -> list[view.Rank] | None:
@@ -169,9 +186,8 @@ def unpack(packed: Packed, earlier: list[view.Rank]) -> list[view.Rank] | None:
         )
 
     def rank(row: Any) -> view.Rank:
-        (identity, status, process), passing, lasting, times, counts, positions, calls, backward = (
-            row
-        )
+        (identity, status, process), passing, lasting, times, counts, positions, *rest = row
+        calls, backward, training = rest
         found = view.Rank(
             part(facts.Identity, identity), part(facts.Status, status), _PROCESS_STATES[process]
         )
@@ -183,6 +199,7 @@ def unpack(packed: Packed, earlier: list[view.Rank]) -> list[view.Rank] | None:
         )
         found.positions = {key: int(position) for key, position in positions.items()}
         found.calls, found.backward = list(map(call, calls)), call(backward) if backward else None
+        found.training = _training(*(packed.parts[place] for place in training))
         vars(found).update(vars(part(_Passing, passing)))
         source = (
             known.get(found.identity.process, _Lasting())

@@ -1,4 +1,4 @@
-"""The monitor's part in a job on several hosts. With one host, it does nothing."""
+"""The monitor's part in a job on several hosts. With one host, it only adds landmarks."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from ddpguard._exchange.peer import has_ended
 from ddpguard._exchange.summary import Summary, pack
 from ddpguard._monitor import digest
 from ddpguard._monitor.announcer import Announcer
+from ddpguard._monitor.landmarks import Landmarks
 from ddpguard._monitor.member import Member
 from ddpguard._record import events, facts, view
 
@@ -46,11 +47,20 @@ def _address(job: view.Job) -> Address | None:
     return Address(asked.values.get("host", ""), int(port), torch or (0, 0), asked.generation)
 
 
+def _with_history(job: view.Job, history: list[list[view.Call]]) -> view.Job:
+    ranks = [
+        dataclasses.replace(rank, calls=digest.merged(calls, rank.calls))
+        for rank, calls in zip(job.ranks, history)
+    ]
+    return dataclasses.replace(job, ranks=ranks, starting=dict(job.starting), silent=[])
+
+
 class Cluster:
     def __init__(self, announcer: Announcer) -> None:
         self._announcer = announcer
         self._link: Leader | Follower | None = None
         self._digest = digest.Digest()
+        self._landmarks = Landmarks()
         self._version = self._asked_version = 0
         self._state: object = None
         self._sent_at = 0.0
@@ -94,22 +104,22 @@ class Cluster:
         """Tells the others of `job`, this host's part, and gives what is known of the whole."""
         self._connect(job)
         link = self._link
-        if link is None:
-            return job
         by_process = {member.process: member for member in members}
+        pairs = [(by_process[rank.identity.process], rank) for rank in job.ranks]
+        self._landmarks.notice(job.ranks, now)
+        history = [self._landmarks.calls(*pair) for pair in pairs]
+        if link is None:
+            return _with_history(job, history)
         wanted = link.lead.wanted if link.lead else {}
         history = [
-            self._digest.history(by_process[r.identity.process], r, wanted) for r in job.ranks
+            digest.merged(self._digest.history(*pair, wanted), marked)
+            for pair, marked in zip(pairs, history)
         ]
         is_asking = is_asking or all(rank.process == view.GONE for rank in job.ranks)
         self._summarise(link, job, history, is_asking, now)
         is_new = now - link.started_at < _SIGNING_IN_TAKES
         link.is_quick = is_asking or (is_new and (isinstance(link, Leader) or not link.job))
-        ranks = [
-            dataclasses.replace(r, calls=digest.merged(calls, r.calls))
-            for r, calls in zip(job.ranks, history)
-        ]
-        whole = dataclasses.replace(job, ranks=ranks, starting=dict(job.starting), silent=[])
+        whole = _with_history(job, history)
         link.add_to(whole, now)
         whole.ranks.sort(key=lambda rank: rank.rank)
         return whole
@@ -145,12 +155,7 @@ class Cluster:
         elif link is not None:
             # Others need it only once the leader is gone, so it is kept brief until ranks end.
             is_ending = any(map(has_ended, job.ranks))
-            brief = [
-                dataclasses.replace(
-                    r, calls=r.calls[-1:], stacks=facts.Stacks(), groups=[], models=[]
-                )
-                for r in job.ranks
-            ]
+            brief = list(map(digest.brief, job.ranks))
             link.lead.own = (
                 news if is_ending else dataclasses.replace(news, packed=pack(brief, False))
             )

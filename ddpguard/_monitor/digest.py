@@ -12,6 +12,7 @@ from ddpguard._diagnose.waits import waited_calls
 from ddpguard._exchange import summary
 from ddpguard._monitor.member import Member
 from ddpguard._record import facts, layout, view
+from ddpguard._record.training import Training
 
 # Hosts look at different moments, so their latest calls seldom overlap. The digests at these round
 # positions do, whatever the pace of the job.
@@ -80,6 +81,17 @@ class Digest:
 def merged(first: Sequence[view.Call], second: Sequence[view.Call]) -> list[view.Call]:
     """In order; of two versions of a call, the one in `second`."""
     return [call for _, call in sorted({call.index: call for call in (*first, *second)}.items())]
+
+
+def brief(rank: view.Rank) -> view.Rank:
+    return dataclasses.replace(
+        rank,
+        calls=rank.calls[-1:],
+        stacks=facts.Stacks(),
+        groups=[],
+        models=[],
+        training=Training(),
+    )
 
 
 def _trimmed(rank: view.Rank, history: list[view.Call], is_full: bool) -> view.Rank:

@@ -45,4 +45,7 @@ CALL_PLACE = struct.Struct("<32xI4xQ")  # only the channel and the position
 FLAGS_OFFSET = CALL.size - SIGNATURE_SIZE - 1
 
 RING_SIZE = CALLS_AT + SLOTS * CALL.size
+# It follows the ring, and a file may end before it.
+TRAINING_BOARD = (RING_SIZE, 192 * 1024)
+FILE_SIZE = RING_SIZE + 2 * TRAINING_BOARD[1]
 MOST_NOTE_BYTES = 2 * 1024 * 1024

@@ -13,6 +13,7 @@ from typing import Any, Callable, NamedTuple, TypeVar
 
 from ddpguard._errors import RunFolderError
 from ddpguard._record import codec, facts, layout, traces, view
+from ddpguard._record.training import Training
 
 T = TypeVar("T")
 
@@ -187,6 +188,8 @@ class RecordReader:
             sections=self._board(layout.SECTIONS_BOARD, facts.Sections) or facts.Sections(),
             stacks=self._board(layout.STACKS_BOARD, facts.Stacks) or facts.Stacks(),
         )
+        with contextlib.suppress(RunFolderError):
+            rank.training = self._board(layout.TRAINING_BOARD, Training) or rank.training
         rank.backward = self._backward(rank, *backward)
         terminated = traces.written_at(self.stem + layout.TERM_SUFFIX)
         if terminated is not None:

@@ -9,9 +9,12 @@ from typing import Callable, NamedTuple, Optional, TypeVar, cast
 
 from ddpguard._ranks import unfold
 from ddpguard._record import facts
+from ddpguard._record.training import Training
 from ddpguard._settings import Settings
 
 T = TypeVar("T")
+
+_UNTRAINED = Training()
 
 # Call.state
 DONE = 1
@@ -117,6 +120,7 @@ class Rank:
     workers: list[facts.Thread] = field(default_factory=list)
     terminated_at: float | None = None  # when SIGTERM arrived
     death: Death | None = None
+    training: Training = _UNTRAINED
 
     @property
     def rank(self) -> int:

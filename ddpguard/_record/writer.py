@@ -38,8 +38,8 @@ class RecordWriter:
         file = create_private(self._draft, os.O_RDWR | os.O_TRUNC)
         try:
             # With its blocks reserved, a full disk cannot turn a write to the map into SIGBUS.
-            os.posix_fallocate(file, 0, layout.RING_SIZE)
-            self.ring = mmap.mmap(file, layout.RING_SIZE)
+            os.posix_fallocate(file, 0, layout.FILE_SIZE)
+            self.ring = mmap.mmap(file, layout.FILE_SIZE)
         except OSError:
             os.unlink(self._draft)
             raise

@@ -215,3 +215,38 @@ def test_running_out_of_memory_lists_the_gpus(jobs):
 def test_the_doctor_uses_nccl(jobs):
     job = jobs.command([*DDPGUARD, "doctor"]).wait()
     assert job.status == 0 and "pass  all-reduce     nccl" in job.output
+
+
+def test_silent_failures_on_nccl(jobs):
+    job = jobs.run(
+        NCCL
+        + """
+        model, optimizer = build(nn.Linear(4, 1).cuda(), device_ids=[0])
+        for number in range(100):
+            optimizer.param_groups[0]["lr"] = 0.1 if rank and number > 10 else 0.01
+            time.sleep(0.1 * rank)
+            batch = torch.full((4, 4), float("nan") if (rank, number) == (1, 90) else number / 100)
+            optimizer.zero_grad()
+            model(batch.cuda()).sum().backward()
+            optimizer.step()
+        dist.destroy_process_group()
+        """
+    )
+    assert {finding.code: finding.culprit_ranks for finding in job.report().findings} == {
+        "duplicate-data": [0, 1],
+        "replicas-diverged": [0, 1],
+        "straggler": [1],
+        "non-finite": [1],
+    }
+    assert "came in with the input" in job.output
+
+
+def test_assert_same_on_cuda_tensors(jobs):
+    jobs.run(
+        NCCL
+        + """
+        import ddpguard
+        ddpguard.assert_same(equal=ones(5), table=ones(5) * rank)  # here
+        dist.destroy_process_group()
+        """
+    ).verdict("values-differ", [0, 1], "`table`", "mean 1")

@@ -160,3 +160,28 @@ def test_the_doctor_checks_across_hosts(hosts):
     for job in [hosts.doctor(number, 2) for number in range(2)]:
         assert job.wait().status == 0
         assert "pass  all-reduce     gloo, 2 ranks: correct" in job.output
+
+
+def test_silent_failures_are_found_across_hosts(hosts):
+    jobs = hosts.run(
+        """
+        rank = start()
+        model, optimizer = build()
+        loss, accuracy = torch.zeros(1), torch.zeros(1)
+        torch.manual_seed(0)
+        for number in range(40):
+            optimizer.param_groups[0]["lr"] = 0.1 if rank == 2 and number > 10 else 0.01
+            step(model, optimizer)
+            if rank == 2:
+                dist.all_reduce(accuracy)
+                dist.all_reduce(loss)
+            else:
+                dist.all_reduce(loss)
+                dist.all_reduce(accuracy)
+        dist.destroy_process_group()
+        """
+    )
+    expected = {"replicas-diverged": [2], "duplicate-data": [0, 1, 2], "collective-crossed": [2]}
+    for job in jobs:
+        assert {f.code: f.culprit_ranks for f in job.report().findings} == expected
+        assert job.status == 0 and job.output.count("warning[") == 3

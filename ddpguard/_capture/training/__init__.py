@@ -1,0 +1,1 @@
+"""Watches training itself: weights, batches, losses, samplers and pace."""

@@ -1,0 +1,89 @@
+"""Reduces tensors to a few numbers, on their own device. Call these with gradients off."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable, Sequence
+
+from ddpguard._capture import torch_access
+from ddpguard._capture.training.readings import Readings
+
+ELEMENTS = 4096  # of each tensor, evenly spread, so the cost does not grow with the model
+_TENSORS_AT_ONCE, _BYTES_AT_ONCE = 64, 1 << 20
+_NOISE_FLOOR = 1e-6
+
+
+def spread(tensor: Any, most: int = ELEMENTS) -> Any:
+    """A view of up to `most` elements."""
+    count = tensor.numel()
+    stride = 1 if count <= most else -(-count // most) | 1  # odd, so as not to follow one column
+    if not torch_access.is_dense(tensor):
+        return tensor.reshape(-1)[::stride]
+    return tensor.as_strided((-(-count // stride),), (stride,))
+
+
+def _project(tensors: Sequence[Any]) -> Any:
+    """A row for each tensor. In float64, so that the order of summation does not show."""
+    torch = torch_access.torch()
+    views = [spread(tensor) for tensor in tensors]
+    width = max(view.numel() for view in views)
+    padding = views[0].new_zeros(width)
+    padded = [part for view in views for part in (view, padding[view.numel() :])]
+    rows = torch.cat(padded).view(len(views), width).double()
+    weights = torch.arange(width, dtype=torch.float64, device=rows.device).cos_()
+    return torch.stack(((rows * weights).sum(1), (rows * rows).sum(1)), 1)
+
+
+def _fingerprint(projection: float, squares: float) -> float:
+    """It moves by about as much as the tensor does, relative to its size."""
+    if not math.isfinite(squares):
+        return math.nan
+    norm = math.sqrt(squares) + _NOISE_FLOOR
+    return projection / norm + math.log(norm)
+
+
+def take(
+    readings: Readings, tensors: Sequence[Any], receive: Callable[[list[float]], None]
+) -> None:
+    """`receive` gets a number for each: NaN if it is not finite, 0 if it cannot be read."""
+    places: dict[tuple[Any, Any], list[int]] = {}
+    for place, tensor in enumerate(tensors):
+        if torch_access.is_readable(tensor):
+            places.setdefault((tensor.device, tensor.dtype), []).append(place)
+    batches = [
+        alike[start : start + _TENSORS_AT_ONCE]
+        for alike in places.values()
+        for start in range(0, len(alike), _TENSORS_AT_ONCE)
+    ]
+    try:
+        projections = [_project([tensors[place] for place in batch]) for batch in batches]
+    except RuntimeError:  # no memory to spare, or storage that a framework has freed
+        return
+    found, missing = [0.0] * len(tensors), set(range(len(batches)))
+
+    def collect(number: int) -> Callable[[Any], None]:
+        def fill(rows: Any) -> None:
+            for place, row in zip(batches[number], rows):
+                found[place] = _fingerprint(*row)
+            missing.discard(number)
+            if not missing:
+                receive(found)
+
+        return fill
+
+    for number, projection in enumerate(projections):
+        readings.read(projection, collect(number))
+    if not batches:
+        receive(found)
+
+
+def exact_digest(tensor: Any) -> Any:
+    """An int64 scalar that depends on every byte and its place."""
+    torch = torch_access.torch()
+    data = tensor.contiguous().view(-1).view(torch.uint8)
+    digest = torch.zeros((), dtype=torch.int64, device=data.device)
+    mixed = torch.arange(1, min(len(data), _BYTES_AT_ONCE) + 1, device=data.device) * 2654435761
+    weights = (mixed * mixed ^ (mixed >> 7)) | 1
+    for chunk in data.split(_BYTES_AT_ONCE):
+        digest = digest * 1000003 + (chunk * weights[: len(chunk)]).sum()
+    return digest

@@ -1,0 +1,76 @@
+"""A flag on every backward pass: was its loss finite, and if not, were its inputs?"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable
+
+from ddpguard._capture import sites, torch_access
+from ddpguard._capture.training import batches
+from ddpguard._capture.training.readings import Readings
+from ddpguard._record.facts import Site
+from ddpguard._record.training import BadLoss
+
+_MOST_INPUTS, _MOST_KEPT = 4, 4
+_PASSES_AT_ONCE = 16  # on a GPU, their flags come to the host together
+
+
+def _kind(total: float) -> str:
+    return "NaN" if math.isnan(total) else "-inf, as a mask may" if total < 0 else "infinity"
+
+
+class Losses:
+    def __init__(self, readings: Readings, on_bad: Callable[[], None]) -> None:
+        self.bad: tuple[BadLoss, ...] = ()
+        self._readings, self._on_bad = readings, on_bad
+        self._sums: list[Any] = []
+        self._passes: list[tuple[int, int, list[str] | None]] = []
+        self._site: Site | None = None
+
+    def note(self, loss: Any, inputs: batches.Inputs | None, update: int, step: int) -> None:
+        if not torch_access.is_readable(loss):
+            return
+        if not loss.is_cuda and loss.numel() == 1 and math.isfinite(loss.item()):
+            if self.bad:
+                self.forget_before(update)
+            return
+        if self._sums and self._sums[0].device != loss.device:
+            self.flush()
+        named = batches.tensors_of(inputs) if inputs else []
+        floats = [(name, tensor) for name, tensor in named if tensor.is_floating_point()]
+        near = [(name, tensor) for name, tensor in floats if tensor.device == loss.device]
+        near = sorted(near, key=lambda entry: -entry[1].numel())
+        near = near[:_MOST_INPUTS] if loss.is_cuda else near
+        torch = torch_access.torch()
+        try:
+            tensors = [loss, *(tensor for _, tensor in near)]
+            self._sums += [tensor.detach().sum(dtype=torch.float32) for tensor in tensors]
+        except RuntimeError:  # the backward pass freed one of them
+            return
+        is_known = inputs is not None and (bool(near) or not floats)
+        self._passes.append((update, step, [name for name, _ in near] if is_known else None))
+        self._site = self._site or sites.here()
+        if not loss.is_cuda or len(self._passes) >= _PASSES_AT_ONCE:
+            self.flush()
+
+    def flush(self) -> None:
+        sums, passes, self._sums, self._passes = self._sums, self._passes, [], []
+        if sums:
+            stacked = torch_access.torch().stack(sums)
+            self._readings.read(stacked, lambda totals: self._receive(passes, totals))
+
+    def _receive(self, passes: list[tuple[int, int, list[str] | None]], totals: Any) -> None:
+        rest = iter(totals)
+        for update, step, names in passes:
+            loss, inputs = next(rest), [(name, next(rest)) for name in names or ()]
+            if math.isfinite(loss):
+                self.forget_before(update)
+            elif len(self.bad) < _MOST_KEPT and not (self.bad and self.bad[-1].update == update):
+                faults = [f"{n[:60]} held {_kind(t)}" for n, t in inputs if not math.isfinite(t)]
+                known = None if names is None else tuple(faults[:_MOST_INPUTS])
+                self.bad += (BadLoss(update, step, known, self._site or Site()),)
+                self._on_bad()
+
+    def forget_before(self, update: int) -> None:
+        """The weights were finite at `update`, so earlier losses did no harm."""
+        self.bad = tuple(bad for bad in self.bad if bad.update >= update)

@@ -1,0 +1,39 @@
+"""When to take samples, and which to keep. Both go by counts, so all ranks choose alike."""
+
+from __future__ import annotations
+
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_ALL_AT_FIRST = 8
+_INTERVALS = ((256, 16), (4096, 64))  # up to a count, one sample in so many
+_LAST_INTERVAL = 256
+
+
+def is_due(count: int) -> bool:
+    interval = next((every for limit, every in _INTERVALS if count <= limit), _LAST_INTERVAL)
+    return count <= _ALL_AT_FIRST or count % interval == 0
+
+
+class History(Generic[T]):
+    """The first item, the latest few, and of those between the ones with the roundest numbers.
+
+    Ranks are looked at at different moments, so the latest alone might not overlap.
+    """
+
+    def __init__(self, recent: int, older: int) -> None:
+        self._recent, self._older = recent, older
+        self.numbered: tuple[tuple[int, T], ...] = ()  # replaced whole, so any thread may read it
+
+    @property
+    def items(self) -> tuple[T, ...]:
+        return tuple(item for _, item in self.numbered)
+
+    def add(self, number: int, item: T) -> None:
+        entries = [*self.numbered, (number, item)]
+        if len(entries) > 1 + self._older + self._recent:
+            # Roundness counts for less with age, so that the gaps widen towards the past.
+            worth = [(n & -n) / (1 + abs(number - n)) for n, _ in entries[1 : -self._recent]]
+            del entries[1 + worth.index(min(worth))]
+        self.numbered = tuple(entries)

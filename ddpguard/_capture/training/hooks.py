@@ -1,0 +1,122 @@
+"""Where the checks of training meet torch. None of these hooks is inside a compiled graph."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from typing import Any
+
+from ddpguard._capture import ddp, sites, torch_access
+from ddpguard._capture.guard import guard, safely, warn
+from ddpguard._capture.patching import before, patch
+from ddpguard._capture.training import state
+from ddpguard._capture.training.model import Model
+from ddpguard._capture.training.optimizers import optimizers
+from ddpguard._record.training import Load
+
+
+def _before_forward(replica: ddp.Replica, inputs: Any) -> None:
+    known = state.current()
+    model = known.model_of(replica)
+    if model is not None:
+        model.inputs = inputs
+    if known.stopwatch is not None:
+        known.stopwatch.before_forward()
+
+
+def _is_real_work() -> bool:
+    cuda = torch_access.torch().cuda
+    return not (cuda.is_initialized() and torch_access.is_capturing_graph())
+
+
+@safely
+def before_backward() -> list[Model] | None:
+    if guard.recorder is None or torch_access.is_in_backward() or not _is_real_work():
+        return None
+    return state.current().before_backward()
+
+
+@safely
+def after_backward(models: list[Model], roots: Any) -> None:
+    state.current().after_backward(models, roots)
+
+
+@safely
+def claim(values: dict[str, Any]) -> None:
+    step = guard.recorder.step if guard.recorder else 0
+    for name, value in values.items():
+        if not state.current().claims.add(name, value, step) and not _refused:
+            _refused.append(name)
+            warn(f"assert_same has no room for more names and lines; {name!r} is not checked")
+
+
+_refused: list[str] = []
+
+
+@safely
+def _before_new_parameters(optimizer: Any, *_: Any, **__: Any) -> None:
+    optimizers.add(optimizer)
+
+
+def _note_load(what: str) -> None:
+    if guard.recorder is not None:
+        known = state.current()
+        step = max([guard.recorder.step, *(model.step for model in known.models.values())])
+        known.note_load(Load(what, step, sites.here()))
+
+
+@safely
+def _before_model_load(module: Any, *_: Any, **__: Any) -> None:
+    """Before there is a wrapper it does not count, since DDP then copies rank 0's weights."""
+    owned = {id(p()) for replica in list(ddp.replicas.values()) for p in replica.parameters}
+    if owned and any(id(parameter) in owned for parameter in module.parameters()):
+        _note_load("model")
+
+
+@safely
+def _before_optimizer_load(*_: Any, **__: Any) -> None:
+    _note_load("optimizer")
+
+
+@safely
+def _after_shuffle(sampler: Any, indices: Any) -> None:
+    if guard.recorder is not None:
+        state.current().samplers.begin(sampler, indices, guard.recorder.step + 1)
+
+
+def _wrap_shuffle(original: Any) -> Any:
+    def shuffle(self: Any) -> Any:
+        indices = original(self)
+        _after_shuffle(self, indices)
+        return indices
+
+    return shuffle
+
+
+@safely
+def _after_fetch(seconds: float) -> None:
+    stopwatch = state.current().stopwatch
+    if stopwatch is not None and threading.current_thread() is threading.main_thread():
+        stopwatch.loading += seconds
+
+
+def _wrap_fetch(original: Any) -> Any:
+    def fetch(self: Any) -> Any:
+        began = time.monotonic()
+        batch = original(self)
+        _after_fetch(time.monotonic() - began)
+        return batch
+
+    return fetch
+
+
+def install() -> None:
+    torch = torch_access.torch()
+    ddp.on_forward.append(_before_forward)
+    patch(torch.optim.Optimizer, "add_param_group", before(_before_new_parameters))
+    patch(torch.optim.Optimizer, "load_state_dict", before(_before_optimizer_load))
+    patch(torch.nn.Module, "load_state_dict", before(_before_model_load))
+    patch(torch.utils.data.distributed.DistributedSampler, "__iter__", _wrap_shuffle)
+    module, iterator = torch_access.LOADER_ITERATOR
+    patch(getattr(sys.modules[module], iterator), "__next__", _wrap_fetch)

@@ -1,0 +1,181 @@
+"""Follows one DDP wrapper from pass to pass, and decides when to look at it.
+
+The clock is the number of gradient reductions, on which replicas agree whatever else they do.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from typing import Any, Callable
+
+from ddpguard._capture import signatures, torch_access
+from ddpguard._capture.ddp import Replica
+from ddpguard._capture.training import batches, fingerprints, history, optimizers
+from ddpguard._capture.training.finiteness import Losses
+from ddpguard._capture.training.readings import Readings
+from ddpguard._capture.training.weights import Track
+from ddpguard._record.training import Feed, Sample, Weights
+
+_EXTRA_CHECKS = 8  # for non-finite weights, between two samples
+_LONG_ALONE, _PROBED, _MOST_UNOWNED_SETS = 16, 64, 3
+
+
+class Model:
+    def __init__(
+        self, replica: Replica, key: str, readings: Readings, on_change: Callable[[bool], None]
+    ) -> None:
+        self.replica, self.key = replica, key
+        self.inputs: batches.Inputs | None = None  # from a forward pass until its backward pass
+        self.parameters = replica.parameters
+        self.optimizers: list[weakref.ref[Any]] = []
+        self.step = self.reductions = 0
+        self._readings, self._on_change = readings, on_change
+        self._track = Track(readings, Weights(key, replica.state.folded), replica.names, on_change)
+        self._losses = Losses(readings, self._suspect)
+        self._track.on_finite = self._losses.forget_before
+        self._unowned: dict[str, tuple[Track, Callable[[], list[Any]]]] = {}
+        self._batches: history.History[Sample] = history.History(recent=8, older=8)
+        self._before: object = None
+        self._after: object = None
+        self._position = self._update = self._alone = self._checks = 0
+        self._bypassed = self._unsynced = 0
+        self._open = ""  # how the update so far went without a reduction, if it did
+        self._probe: Any = None
+        self._is_suspect = self._must_sample = self._has_joined = False
+        weakref.finalize(replica.ddp(), setattr, self, "inputs", None).atexit = False
+
+    def _gradients(self) -> object:
+        first, last = self.parameters[0](), self.parameters[-1]()
+        if first is None or last is None or (first.grad is None and last.grad is None):
+            return None
+        return torch_access.gradient_version(first), torch_access.gradient_version(last)
+
+    def _calls(self) -> int:
+        stream = self.replica.python_hook and self.replica.state.stream(self.replica.device.type)
+        return stream.position if stream else 0
+
+    def before_backward(self) -> None:
+        self._has_joined |= self.replica.reductions != self.reductions
+        self.reductions = self.replica.reductions
+        self._before, self._position = self._gradients(), self._calls()
+
+    def after_backward(self, loss: Any) -> bool:
+        """Whether it ended in a reduction."""
+        replica, gradients = self.replica, self._gradients()
+        is_reduced = replica.reductions != self.reductions
+        if not is_reduced and gradients == self._before:
+            return False
+        inputs, self.inputs = self.inputs, None
+        begins_update = self._before is None or self._before != self._after
+        if begins_update:
+            self._begin_update()
+        self._after, self.reductions = gradients, replica.reductions
+        if is_reduced:
+            is_local = replica.python_hook and self._calls() == self._position
+            self._alone, self._open = 0, "unsynced" if is_local else ""
+        else:
+            self._open = "bypassed" if inputs is None else "unsynced"
+        recorder = replica.state.recorder
+        is_counted = is_reduced or recorder.adapter_counts
+        self.step = recorder.step + (0 if is_counted else self._alone + 1)
+        self._losses.note(loss, inputs, self._update, self.step)
+        self._look(inputs, is_reduced, begins_update)
+        return is_reduced
+
+    def _begin_update(self) -> None:
+        self._update += 1
+        self._alone += bool(self._open)
+        self._bypassed += self._open == "bypassed"
+        self._unsynced += self._open == "unsynced"
+
+    def _is_due(self, is_reduced: bool, begins_update: bool) -> bool:
+        if is_reduced:
+            return self._must_sample or history.is_due(self.reductions)
+        is_steady = self._alone >= _LONG_ALONE or (self._alone > 0 and not self.reductions)
+        return begins_update and is_steady and history.is_due(self._alone)
+
+    def _look(self, inputs: batches.Inputs | None, is_reduced: bool, begins_update: bool) -> None:
+        first, last = self.parameters[0](), self.parameters[-1]()
+        if torch_access.is_readable(first) and torch_access.is_readable(last):
+            self._keep_probe(first, last)
+        if self._is_due(is_reduced, begins_update):
+            self._must_sample = self._is_suspect = False
+            self._checks = 0
+            with torch_access.torch().no_grad():
+                self._sample(inputs)
+        elif self._is_suspect and self._checks < _EXTRA_CHECKS:
+            self._is_suspect, self._checks = False, self._checks + 1
+            with torch_access.torch().no_grad():
+                self._track.check_finite(self._tensors(), self.step, self._update)
+
+    def _keep_probe(self, first: Any, last: Any) -> None:
+        """Any pass may be the last. Later changes, such as copying in an average, are no fault."""
+        views = [fingerprints.spread(first.detach(), _PROBED)]
+        if first.device == last.device and first.dtype == last.dtype:
+            views.append(fingerprints.spread(last.detach(), _PROBED))
+        self._probe = torch_access.torch().cat(views)
+
+    def _suspect(self) -> None:
+        self._is_suspect = self._track.record.spoilt is None
+        self._on_change(False)
+
+    def _tensors(self) -> list[Any]:
+        return [parameter() for parameter in self.parameters]
+
+    def _moment(self) -> Sample:
+        chosen = [optimizer for known in self.optimizers if (optimizer := known()) is not None]
+        return Sample(self.reductions, self._alone, self.step, settings=optimizers.describe(chosen))
+
+    def _sample(self, inputs: batches.Inputs | None) -> None:
+        moment = self._moment()
+        self._losses.flush()
+        self._track.sample(self._tensors(), moment, self._update)
+        bare = dataclasses.replace(moment, settings="")
+        for track, tensors in self._unowned.values():
+            track.sample(tensors(), bare, self._update)
+
+        def receive(words: str) -> None:
+            self._batches.add(sum(bare.moment), dataclasses.replace(bare, parts=words))
+
+        if inputs is not None and getattr(self.replica.ddp(), "training", False):
+            batches.take(self._readings, inputs, receive)
+
+    def watch_unowned(self, optimizer: Any, parameters: list[Any]) -> None:
+        """Their first sample is taken in this pass, before the optimizer can have changed them."""
+        key = f"{self.key}|{len(parameters)}|{sum(p.numel() for p in parameters)}"
+        if key in self._unowned or len(self._unowned) >= _MOST_UNOWNED_SETS:
+            return
+        known, chosen = weakref.ref(optimizer), [id(parameter) for parameter in parameters]
+
+        def tensors() -> list[Any]:
+            present = {id(p): p for p in optimizers.parameters_of(known())}
+            return [present.get(number) for number in chosen]
+
+        record = Weights(key, self.replica.state.folded, owned=False)
+        names = optimizers.name_parameters(parameters)
+        track = Track(self._readings, record, names, self._on_change)
+        self._unowned = {**self._unowned, key: (track, tensors)}
+        self._must_sample = True
+
+    def finish(self) -> None:
+        if not self._update:
+            return
+        self._losses.flush()
+        moment = self._moment()
+        if self._probe is not None:
+            self._track.sample_last(self._probe, moment)
+        if self.replica.ddp() is not None:
+            self._track.sample_final(self._tensors(), moment, self._update + 1)
+
+    def weights(self) -> list[Weights]:
+        owned = dataclasses.replace(
+            self._track.record,
+            bypassed=self._bypassed,
+            unsynced=self._unsynced,
+            shared_by_hand=signatures.largest_shared() >= self.replica.largest,
+        )
+        return [owned, *(track.record for track, _ in self._unowned.values())]
+
+    def feed(self) -> Feed:
+        return Feed(self.key, self._batches.items, self._losses.bad, self._has_joined)

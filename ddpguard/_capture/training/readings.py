@@ -1,0 +1,54 @@
+"""Brings numbers from a device to the host without ever waiting for the device."""
+
+from __future__ import annotations
+
+import collections
+import threading
+import time
+from typing import Any, Callable
+
+from ddpguard._capture import completion, torch_access
+
+_MOST_PENDING = 4096
+
+
+class Readings:
+    def __init__(self) -> None:
+        self._pending: collections.deque[tuple[int, Any, Callable[[], None]]] = collections.deque()
+        self._polling = threading.RLock()
+
+    def read(self, tensor: Any, receive: Callable[[Any], None]) -> None:
+        """`receive` gets `tensor.tolist()`: at once from the CPU, else later and in any thread."""
+        if not tensor.is_cuda:
+            receive(tensor.tolist())
+            return
+        copy = tensor.to("cpu", non_blocking=True)
+        self.when_reached(tensor.device.index, lambda: receive(copy.tolist()))
+
+    def when_reached(self, device: int, act: Callable[[], None]) -> None:
+        """Once the device has done all that its current stream holds now."""
+        cuda = torch_access.torch().cuda
+        if len(self._pending) < _MOST_PENDING:
+            event = cuda.Event()
+            event.record(cuda.current_stream(device))
+            self._pending.append((device, event, act))
+
+    def poll(self) -> None:
+        with self._polling:
+            while self._pending:
+                device, event, act = self._pending[0]
+                completion.prepare_watcher(device)
+                try:
+                    if not event.query():
+                        return
+                    self._pending.popleft()
+                    act()
+                except RuntimeError:  # the device has failed, and the script is about to hear of it
+                    self._pending.clear()
+
+    def drain(self, patience: float) -> None:
+        deadline = time.monotonic() + patience
+        self.poll()
+        while self._pending and time.monotonic() < deadline:
+            time.sleep(0.005)
+            self.poll()

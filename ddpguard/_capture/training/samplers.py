@@ -1,0 +1,97 @@
+"""Follows the passes of DistributedSamplers, and tells those that feed training from the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import operator
+import weakref
+from typing import Any, Callable
+
+from ddpguard._capture import sites
+from ddpguard._record.training import Epoch
+
+_MOST_OPEN, _FIRST_KEPT, _LATEST_KEPT = 8, 2, 4
+_BEYOND_PREFETCH = 200  # steps
+
+
+class _Pass:
+    def __init__(self, sampler: Any, indices: Any, step: int) -> None:
+        self.sampler, self.indices = weakref.ref(sampler), indices
+        self.dataset: Callable[[], Any] = lambda: None
+        with contextlib.suppress(TypeError):
+            self.dataset = weakref.ref(sampler.dataset)
+        numbers = (sampler.seed, sampler.epoch, len(sampler.dataset), sampler.num_replicas)
+        seed, epoch, length, replicas, rank = map(int, (*numbers, sampler.rank))
+        shuffle = bool(sampler.shuffle)
+        self.record = Epoch(0, step, seed, epoch, length, replicas, rank, shuffle, sites.here())
+        self.left = operator.length_hint(indices)
+        self.streak = self.repeats = 0
+        self.feeds = self.is_suspect = False
+
+    def has_the_order_of(self, other: _Pass) -> bool:
+        ours, theirs = self.record, other.record
+        return ours.shuffle and (ours.seed, ours.epoch, ours.length, ours.rank) == (
+            theirs.seed,
+            theirs.epoch,
+            theirs.length,
+            theirs.rank,
+        )
+
+    def has_the_data_of(self, other: _Pass) -> bool:
+        pairs = ((self.sampler(), other.sampler()), (self.dataset(), other.dataset()))
+        return any(ours is theirs and ours is not None for ours, theirs in pairs)
+
+
+class Samplers:
+    def __init__(self, on_change: Callable[[bool], None]) -> None:
+        self.epochs: tuple[Epoch, ...] = ()
+        self.repeated: Epoch | None = None
+        self.open: list[_Pass] = []
+        self._fed: list[_Pass] = []  # the latest of each data set
+        self._on_change = on_change
+        self._count = 0
+
+    def begin(self, sampler: Any, indices: Any, step: int) -> None:
+        with contextlib.suppress(AttributeError, TypeError, ValueError):  # an unusual subclass
+            new = _Pass(sampler, indices, step)
+            for earlier in self.open:
+                if earlier.has_the_data_of(new) and earlier.is_suspect:
+                    self._judge(earlier)
+            others = [other for other in self.open if other.sampler() is not sampler]
+            self.open = [*others, new][-_MOST_OPEN:]
+
+    def start_over(self) -> None:
+        """A new model may rightly see the same order again."""
+        self._fed = []
+
+    def after_backward(self) -> None:
+        for this in list(self.open):
+            left = operator.length_hint(this.indices)
+            this.streak, this.left = this.streak + 1 if left < this.left else 0, left
+            if this.streak == 2 and not this.feeds:  # validation takes all of its batches at once
+                self._note_feeding(this)
+            if this.is_suspect and (not left or this.streak >= _BEYOND_PREFETCH):
+                self._judge(this)
+            if not left:
+                self.open.remove(this)
+
+    def _note_feeding(self, this: _Pass) -> None:
+        self._count += 1
+        this.feeds, this.record = True, dataclasses.replace(this.record, number=self._count)
+        later = (*self.epochs[_FIRST_KEPT:], this.record)
+        self.epochs = (*self.epochs[:_FIRST_KEPT], *later[-_LATEST_KEPT:])
+        earlier = next((other for other in self._fed if other.has_the_data_of(this)), None)
+        if earlier is not None and this.has_the_order_of(earlier):
+            this.repeats = earlier.repeats + 1
+            this.is_suspect = not earlier.left or this.repeats > 1  # one may be a warm-up
+        self._fed = [*(other for other in self._fed if other is not earlier), this][-_MOST_OPEN:]
+        self._on_change(False)
+
+    def _judge(self, this: _Pass) -> None:
+        """Late, since an endless loader starts on the next pass before `set_epoch` is called."""
+        this.is_suspect = False
+        is_unchanged = getattr(this.sampler(), "epoch", this.record.epoch) == this.record.epoch
+        if is_unchanged and self.repeated is None:
+            self.repeated = this.record
+            self._on_change(True)

@@ -1,0 +1,188 @@
+"""All that is known of this process's training, and its way into the record."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import time
+import weakref
+from typing import Any
+
+from ddpguard._capture import ddp, signatures, torch_access
+from ddpguard._capture.guard import guard
+from ddpguard._capture.recorder import Recorder
+from ddpguard._capture.training import optimizers
+from ddpguard._capture.training.claims import Claims
+from ddpguard._capture.training.model import Model
+from ddpguard._capture.training.pace import Stopwatch
+from ddpguard._capture.training.readings import Readings
+from ddpguard._capture.training.samplers import Samplers
+from ddpguard._record import layout
+from ddpguard._record.training import Load, Training
+
+_MOST_MODELS, _LOADS_KEPT = 4, 4
+_POST_EVERY, _LATER_POST_EVERY, _LATER = 1.0, 5.0, 60.0
+_DEVICE_PATIENCE = 2.0
+
+
+class State:
+    """The training thread feeds it, and the watcher's thread posts it."""
+
+    def __init__(self) -> None:
+        self.recorder: Recorder | None = None
+        self.readings = Readings()
+        self.samplers = Samplers(self.note_change)
+        self.claims = Claims(self.readings, self.note_change)
+        self.models: dict[ddp.Replica, Model] = {}
+        self.stopwatch: Stopwatch | None = None
+        self._paced: Model | None = None
+        self._loads: tuple[Load, ...] = ()
+        self._built: dict[str, int] = {}
+        self._seen: weakref.WeakSet[ddp.Replica] = weakref.WeakSet()
+        self._optimizer_changes = self._landmarks = 0
+        self._has_news = self._is_urgent = self._has_ended = False
+        self._began_at, self._posted_at = time.monotonic(), 0.0
+        self._posting = threading.RLock()
+
+    def note_change(self, is_urgent: bool) -> None:
+        self._has_news = True
+        self._is_urgent |= is_urgent
+
+    def model_of(self, replica: ddp.Replica) -> Model | None:
+        is_ours = replica.state.recorder is self.recorder
+        if replica not in self._seen and is_ours and replica.ddp() is not None:
+            self._seen.add(replica)
+            self._adopt(replica)
+        return self.models.get(replica)
+
+    def _adopt(self, replica: ddp.Replica) -> None:
+        name = f"{replica.state.name}|{replica.state.folded}|{len(replica.names)}|{replica.largest}"
+        self._built[name] = self._built.get(name, 0) + 1
+        model = Model(replica, f"{name}|{self._built[name]}", self.readings, self.note_change)
+        living_last = sorted(self.models.items(), key=lambda item: item[0].ddp() is not None)
+        self.models = dict([*living_last, (replica, model)][-_MOST_MODELS:])
+        self._optimizer_changes = -1
+        self.samplers.start_over()
+
+    def before_backward(self) -> list[Model]:
+        models = [m for r in list(ddp.replicas.values()) if (m := self.model_of(r)) is not None]
+        if models and self._optimizer_changes != optimizers.optimizers.changes:
+            self._assign_optimizers(models)
+        for model in models:
+            model.before_backward()
+        return models
+
+    def _assign_optimizers(self, models: list[Model]) -> None:
+        self._optimizer_changes = optimizers.optimizers.changes
+        owners = {id(p()): model for model in models for p in model.parameters}
+        spoken_for = {
+            id(p()) for replica in list(ddp.replicas.values()) for p in replica.parameters
+        }
+        for model in models:
+            model.optimizers = []
+            spoken_for.update(map(id, torch_access.parameters_ignored_by(model.replica.ddp())))
+        for optimizer in optimizers.optimizers.living():
+            served = [owners[id(p)] for p in optimizers.parameters_of(optimizer) if id(p) in owners]
+            for model in set(served):
+                model.optimizers.append(weakref.ref(optimizer))
+            rest = optimizers.unowned(optimizer, spoken_for)
+            if rest and len({model.replica.state.folded for model in served or models}) == 1:
+                (served or models)[0].watch_unowned(optimizer, rest)
+
+    def after_backward(self, models: list[Model], roots: Any) -> None:
+        if self.samplers.open:
+            self.samplers.after_backward()
+        loss = next(iter(signatures.flatten(roots)), None)
+        for model in models:
+            if model.after_backward(loss):
+                self._time(model)
+
+    def _time(self, model: Model) -> None:
+        paced, replica = self._paced, model.replica
+        if paced is None or paced.replica.ddp() is None or model.step > paced.step + 64:
+            self._paced = model
+            self.stopwatch = Stopwatch(replica.state.recorder, self.readings, self.note_change)
+        if self._paced is model and self.stopwatch is not None:
+            stream = replica.state.stream(replica.device.type)
+            is_queued = stream and stream.channel.queued and replica.device.type == "cuda"
+            device = replica.device.index if is_queued else -1
+            self.stopwatch.after_reduction(model.reductions, model.step, device)
+
+    def note_load(self, load: Load) -> None:
+        self._loads = (*self._loads, load)[-_LOADS_KEPT:]
+        self.note_change(False)
+
+    def finish(self, is_clean: bool) -> None:
+        if self._has_ended or self.recorder is None:
+            return
+        if is_clean:
+            with torch_access.torch().no_grad():
+                for model in self.models.values():
+                    model.finish()
+            self.readings.drain(_DEVICE_PATIENCE)
+        self._has_ended = self._has_news = True
+
+    def post(self, at_once: bool = False) -> None:
+        self.readings.poll()
+        recorder, now = self.recorder, time.monotonic()
+        if recorder is None or not (self._has_news or recorder.novelties != self._landmarks):
+            return
+        pause = _POST_EVERY if now - self._began_at < _LATER else _LATER_POST_EVERY
+        if at_once or self._is_urgent or now - self._posted_at >= pause:
+            with self._posting:
+                self._has_news = self._is_urgent = False
+                self._posted_at, self._landmarks = now, recorder.novelties
+                record = self._snapshot(recorder)
+                if not recorder.writer.post(layout.TRAINING_BOARD, record):
+                    recorder.writer.post(layout.TRAINING_BOARD, _without_details(record))
+
+    def _snapshot(self, recorder: Recorder) -> Training:
+        models, stopwatch = list(self.models.values()), self.stopwatch
+        return Training(
+            tuple(weights for model in models for weights in model.weights()),
+            tuple(model.feed() for model in models),
+            self._loads,
+            self.samplers.epochs,
+            self.samplers.repeated,
+            self._paced.key if self._paced else "",
+            stopwatch.paces if stopwatch else (),
+            self.claims.all,
+            recorder.landmarks,
+            self._has_ended,
+        )
+
+
+def _without_details(record: Training) -> Training:
+    weights = tuple(
+        dataclasses.replace(each, names=each.names[:2000], samples=each.samples[-4:])
+        for each in record.weights
+    )
+    claims = tuple(dataclasses.replace(claim, leaves="") for claim in record.claims)
+    return dataclasses.replace(record, weights=weights, claims=claims)
+
+
+_state = State()
+_switching = threading.RLock()
+
+
+def forget_parent() -> State:
+    """In a forked child. It gives the parent's state, which may hold CUDA events."""
+    global _state, _switching
+    inherited, _state, _switching = _state, State(), threading.RLock()
+    return inherited
+
+
+def post(recorder: Recorder, at_once: bool = False) -> None:
+    if recorder is guard.recorder:
+        current().post(at_once)
+
+
+def current() -> State:
+    """Each record has its own. The first also takes over what happened before set-up."""
+    global _state
+    if _state.recorder is not guard.recorder:
+        with _switching:
+            if _state.recorder is not None and _state.recorder is not guard.recorder:
+                _state = State()
+            _state.recorder = guard.recorder
+    return _state

@@ -1,0 +1,101 @@
+"""Keeps the fingerprints of one set of parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, Callable, Sequence
+
+from ddpguard._capture import sites
+from ddpguard._capture.training import fingerprints
+from ddpguard._capture.training.history import History
+from ddpguard._capture.training.readings import Readings
+from ddpguard._record.training import Sample, Spoilt, Weights, pack_parts
+
+_MOST_NAMED, _LONGEST_NAMES, _MOST_SPOILT_NAMES = 512, 24_000, 3
+_DETAILED_LATEST, _DETAILED_ROUND, _ROUND = 3, 2, 256
+
+
+def with_fingerprints(sample: Sample, parts: list[float]) -> Sample:
+    finite = [part if math.isfinite(part) else 0.0 for part in parts]
+    total = round(math.fsum(finite), 10)
+    return dataclasses.replace(sample, total=total, parts=pack_parts(finite[:_MOST_NAMED]))
+
+
+class Track:
+    """Readings arrive in any thread, so each of them replaces `record` whole."""
+
+    def __init__(
+        self,
+        readings: Readings,
+        record: Weights,
+        names: Sequence[str],
+        on_change: Callable[[bool], None],
+    ) -> None:
+        listed = "\n".join(name.replace("\n", " ") for name in names[:_MOST_NAMED])
+        listed = f"{listed}\n"[:_LONGEST_NAMES].rpartition("\n")[0]
+        self.record = dataclasses.replace(record, names=listed)
+        self.on_finite: Callable[[int], None] = lambda _: None
+        self._readings, self._names, self._on_change = readings, names, on_change
+        self._history: History[Sample] = History(recent=12, older=16)
+        self._never_finite: set[int] | None = None  # such as masked logits
+        self._finite_at = 0
+
+    def sample(self, tensors: Sequence[Any], moment: Sample, update: int) -> None:
+        if not self.record.site.frames:
+            self._change(site=sites.here())
+
+        def receive(parts: list[float]) -> None:
+            if self._is_finite(parts, moment.step, update):
+                self._history.add(sum(moment.moment), with_fingerprints(moment, parts))
+                self._change(samples=self._thinned())
+
+        fingerprints.take(self._readings, tensors, receive)
+
+    def sample_final(self, tensors: Sequence[Any], moment: Sample, update: int) -> None:
+        def receive(parts: list[float]) -> None:
+            if self._is_finite(parts, moment.step, update):
+                self._change(final=with_fingerprints(moment, parts))
+
+        fingerprints.take(self._readings, tensors, receive)
+
+    def sample_last(self, probe: Any, moment: Sample) -> None:
+        def receive(parts: list[float]) -> None:
+            if math.isfinite(parts[0]):
+                self._change(last=dataclasses.replace(moment, total=parts[0]))
+
+        fingerprints.take(self._readings, [probe], receive)
+
+    def check_finite(self, tensors: Sequence[Any], step: int, update: int) -> None:
+        def receive(parts: list[float]) -> None:
+            self._is_finite(parts, step, update)
+
+        fingerprints.take(self._readings, tensors, receive)
+
+    def _is_finite(self, parts: list[float], step: int, update: int) -> bool:
+        bad = {place for place, part in enumerate(parts) if not math.isfinite(part)}
+        if self._never_finite is None:
+            self._never_finite = bad
+        fresh = sorted(bad - self._never_finite)
+        if not fresh and self.record.spoilt is None:
+            self._finite_at = step
+            self.on_finite(update)
+        elif self.record.spoilt is None:
+            names = tuple(self._names[place][:120] for place in fresh[:_MOST_SPOILT_NAMES])
+            self._change(spoilt=Spoilt(self._finite_at, step, update, names, len(fresh)))
+        return not fresh
+
+    def _thinned(self) -> tuple[Sample, ...]:
+        """Only a few keep a fingerprint for each tensor."""
+        numbered = self._history.numbered
+        round_ones = [number for number, _ in numbered if number % _ROUND == 0]
+        detailed = {*round_ones[-_DETAILED_ROUND:], *(n for n, _ in numbered[-_DETAILED_LATEST:])}
+        self._history.numbered = tuple(
+            (n, s if n in detailed or not s.parts else dataclasses.replace(s, parts=""))
+            for n, s in numbered
+        )
+        return self._history.items
+
+    def _change(self, **changes: Any) -> None:
+        self.record = dataclasses.replace(self.record, **changes)
+        self._on_change("spoilt" in changes)

@@ -1,0 +1,1 @@
+"""Rules for jobs that raise nothing and are wrong, or slow."""

@@ -1,0 +1,226 @@
+"""Replicas whose trained parameters differ."""
+
+from __future__ import annotations
+
+from typing import Iterator, NamedTuple
+
+from ddpguard._diagnose import words
+from ddpguard._diagnose.silent import replicas
+from ddpguard._diagnose.silent.replicas import Moment, Replicas
+from ddpguard._diagnose.verdict import error
+from ddpguard._finding import Finding, Location
+from ddpguard._ranks import name_ranks
+from ddpguard._record.training import Sample, unpack_parts
+from ddpguard._record.view import Job
+
+# Relative. Unlike processors may round an update differently, by about 1e-7.
+_TOLERANCE, _TOLERANCE_OF_ONE, _ALIKE = 1e-4, 1e-5, 1e-8
+_AVERAGED_WITHIN = 128  # updates; a script that goes around DDP may average the weights by hand
+
+
+class _Cause(NamedTuple):
+    text: str
+    fix: str
+    culprits: list[int] | None = None
+    locations: tuple[Location, ...] = ()
+
+
+def _differs(moment: Moment | None) -> bool:
+    totals = [sample.total for sample in (moment or {}).values()]
+    return bool(totals) and max(totals) - min(totals) > _TOLERANCE
+
+
+def _sides(moment: Moment) -> list[list[int]]:
+    sides: list[list[int]] = []
+    for number in sorted(moment, key=lambda number: moment[number].total):
+        if not sides or moment[number].total - moment[sides[-1][0]].total > _ALIKE:
+            sides.append([])
+        sides[-1].append(number)
+    return sorted(sides, key=len)
+
+
+def _at_the_end(group: Replicas, field: str) -> Moment | None:
+    samples = {r.rank: getattr(each, field) for r, each in zip(group.ranks, group.weights)}
+    shared = replicas.shared_moments({n: [s] if s else [] for n, s in samples.items()})
+    return shared[0] if shared else None
+
+
+def _any(moment: Moment) -> Sample:
+    return next(iter(moment.values()))
+
+
+def findings(job: Job) -> Iterator[Finding]:
+    for group in replicas.find(job):
+        finding = None if any(each.spoilt for each in group.weights) else _judge(group)
+        if finding is not None:
+            yield finding
+
+
+def _judge(group: Replicas) -> Finding | None:
+    last, final = _at_the_end(group, "last"), _at_the_end(group, "final")
+    first = group.weights[0]
+    if not (_differs(last) or _differs(final)) and all(
+        each.samples == first.samples for each in group.weights
+    ):
+        return None
+    moments = replicas.shared_moments(
+        {rank.rank: each.samples for rank, each in zip(group.ranks, group.weights)}
+    )
+    if not first.owned and (not moments or _differs(moments[0])):
+        return None  # shards, or heads that are meant to be each rank's own
+    agreed = max((n + 1 for n, moment in enumerate(moments) if not _differs(moment)), default=0)
+    apart = moments[agreed:]
+    cause = _cause(group, moments[max(0, agreed - 1) :] + ([last] if last else []), agreed > 0)
+    if not _is_lasting(group, apart, last, final, cause is not None):
+        return None
+    apart += [moment for moment in (last, final) if moment and _differs(moment)]
+    since = _any(moments[agreed - 1]).step if agreed else 0
+    return _finding(group, apart, since, cause)
+
+
+def _is_lasting(
+    group: Replicas, apart: list[Moment], last: Moment | None, final: Moment | None, why: bool
+) -> bool:
+    """Local SGD and perturbed weights differ for a while, and a finished model is the script's."""
+    unsynced = any(each.unsynced for each in group.weights)
+    bypassed = max(each.bypassed for each in group.weights)
+    if (unsynced or bypassed) and any(each.shared_by_hand for each in group.weights):
+        return False
+    if final is not None:
+        is_trained_apart = bool(apart) or _differs(last) or why
+        return _differs(final) and is_trained_apart
+    if unsynced:
+        return False
+    if group.have_ended and (_differs(last) or (apart and not group.weights[0].owned)):
+        return True
+    is_named = any(_any(moment).parts for moment in apart) or group.have_ended
+    return len(apart) >= 2 and is_named and not 0 < bypassed < _AVERAGED_WITHIN
+
+
+def _cause(group: Replicas, moments: list[Moment], began_equal: bool) -> _Cause | None:
+    """`moments` start at the last one at which the replicas agreed, if they ever did."""
+    if not group.weights[0].owned:
+        return _Cause(
+            "the optimizer trains them, but DDP does not own them, so their gradients are never "
+            "averaged",
+            "make them part of the module, with requires_grad=True, before wrapping it in DDP; "
+            "or wrap their module too",
+        )
+    since = _any(moments[0]).step if began_equal else 0
+    if any(each.bypassed for each in group.weights) and not _is_mostly_reduced(group):
+        return _Cause(
+            "the forward pass bypassed the DDP wrapper, so gradients were never averaged",
+            "train through the wrapper: call `model(x)`, not `model.module(x)`, a method of the "
+            "inner module, or the module from before it was wrapped",
+        )
+    return _load(group, since) or _settings(moments) or _uneven_updates(group)
+
+
+def _is_mostly_reduced(group: Replicas) -> bool:
+    """A GAN may pass through a discriminator's inner module, and throw those gradients away."""
+    samples = [*group.weights[0].samples, *filter(None, [group.weights[0].last])]
+    return bool(samples) and all(sample.reductions and not sample.alone for sample in samples)
+
+
+def _load(group: Replicas, since: int) -> _Cause | None:
+    last_steps = [each.last.step for each in group.weights if each.last]
+    until = min(last_steps, default=1 << 62)
+    for what in ("model", "optimizer"):
+        # An optimizer's state may take many steps to show in the weights.
+        earliest = since if what == "model" else 0
+        loads = {
+            rank.rank: load
+            for rank in group.ranks
+            for load in rank.training.loads
+            if load.what == what and earliest <= load.step < until
+        }
+        if loads:
+            is_partial = len(loads) < len(group.ranks)
+            if what == "optimizer" and not is_partial:
+                continue
+            load = next(iter(loads.values()))
+            when = f"after step {load.step}" if load.step else "before the first step"
+            who = f"only {name_ranks(loads)}" if is_partial else "each rank"
+            return _Cause(
+                f"{who} loaded a checkpoint into the {what}, {when}",
+                "load the same checkpoint on every rank; DDP copies rank 0's weights only once, "
+                "when it wraps the model, and never an optimizer's state",
+                sorted(loads) if is_partial else None,
+                tuple(words.locate(loads, load.site, f"loads the {what}")),
+            )
+    return None
+
+
+def _settings(moments: list[Moment]) -> _Cause | None:
+    for moment in moments:
+        known = {n: sample.settings for n, sample in moment.items() if sample.settings}
+        sides = replicas.sides_by(known)
+        if len(sides) < 2:
+            continue
+        values = [dict(p.partition("=")[::2] for p in known[side[0]].split(";")) for side in sides]
+        names = dict.fromkeys(name for each in values for name in each)
+        differences = [
+            f"{name} is "
+            + words.listed(
+                [f"{v.get(name, 'unset')} on {name_ranks(side)}" for side, v in zip(sides, values)],
+                4,
+            )
+            for name in names
+            if len({each.get(name) for each in values}) > 1
+        ]
+        return _Cause(
+            f"the optimizer's settings differ at step {_any(moment).step}: "
+            + "; ".join(differences[:3]),
+            "step the scheduler on every rank; if a metric drives it, all-reduce that first",
+        )
+    return None
+
+
+def _uneven_updates(group: Replicas) -> _Cause | None:
+    if any(each.unsynced for each in group.weights):
+        return _Cause(
+            "the weights were updated from gradients that DDP had not averaged, as under `no_sync`",
+            "run the last backward pass before each optimizer step outside `no_sync`; for local "
+            "SGD, average the weights",
+        )
+    joined = [rank.rank for rank, feed in group.feeds() if feed.joined]
+    if joined:
+        return _Cause(
+            f"{name_ranks(joined)} sat out steps in `join`, which does not restore optimizer state",
+            "give all ranks as many batches, or share the optimizer's state after each `join`",
+            joined,
+        )
+    return None
+
+
+def _names(group: Replicas, apart: list[Moment]) -> list[str]:
+    names = group.weights[0].names.split("\n")
+    for moment in apart:
+        distinct = {sample.parts for sample in moment.values()}
+        columns = enumerate(zip(*map(unpack_parts, distinct)))
+        places = [n for n, column in columns if max(column) - min(column) > _TOLERANCE_OF_ONE]
+        if places:
+            return [names[place] if place < len(names) else f"tensor {place}" for place in places]
+    return []
+
+
+def _finding(group: Replicas, apart: list[Moment], since: int, cause: _Cause | None) -> Finding:
+    sides, names, step = _sides(apart[0]), _names(group, apart), _any(apart[0]).step
+    cause = cause or _Cause(
+        "",
+        "look for code that changes weights or gradients on some ranks only: a skipped optimizer "
+        "step, per-rank noise, clipping by a local value, or an in-place update in forward",
+    )
+    culprits = cause.culprits or replicas.minority(sides)
+    has_majority = len(culprits) < len(group.ranks)
+    who = f"on {name_ranks(culprits)} differ from the others'" if has_majority else None
+    when = f"between steps {since} and {step}" if 0 < since < step else f"by step {step}"
+    places = ((r.rank, each.site, "trains them") for r, each in zip(group.ranks, group.weights))
+    return error(
+        "replicas-diverged",
+        f"the weights {who or f'differ between {name_ranks(culprits)}'}; it began {when}",
+        culprits,
+        [*cause.locations, *words.locate_all(places)],
+        [f"the first that differ: {words.listed(names, 3)}" if names else "", cause.text],
+        cause.fix,
+    )

@@ -1,0 +1,169 @@
+"""What a rank writes down about its training, for the checks of silent failures."""
+
+import base64
+import struct
+from dataclasses import dataclass
+from typing import Optional, Sequence, Tuple
+
+from ddpguard._ranks import unfold
+from ddpguard._record.facts import Site
+
+_NO_SITE = Site()
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A fingerprint, taken at a moment that all replicas can name."""
+
+    reductions: int  # of gradients so far
+    alone: int  # updates since the last reduction
+    step: int
+    total: float = 0.0  # two totals differ by about the relative difference of their weights
+    parts: str = ""  # each tensor's fingerprint, packed; old samples of weights have none
+    settings: str = ""  # the optimizers', as `name=value` with semicolons between
+
+    @property
+    def moment(self) -> Tuple[int, int]:
+        return self.reductions, self.alone
+
+
+def pack_parts(parts: Sequence[float]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(parts)}f", *parts)).decode()
+
+
+def unpack_parts(text: str) -> Tuple[float, ...]:
+    """Empty if it is malformed."""
+    try:
+        return tuple(part for (part,) in struct.iter_unpack("<f", base64.b64decode(text)))
+    except (ValueError, struct.error):
+        return ()
+
+
+@dataclass(frozen=True)
+class Spoilt:
+    """Weights that were finite at step `after`, and no longer at `step`."""
+
+    after: int
+    step: int
+    update: int
+    names: Tuple[str, ...] = ()
+    count: int = 0
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A DDP wrapper's parameters, or those that an optimizer trains beside them."""
+
+    key: str  # equal on all replicas
+    ranks: str  # folded
+    names: str = ""  # a line for each tensor
+    site: Site = _NO_SITE  # of the backward pass
+    owned: bool = True  # by DDP
+    samples: Tuple[Sample, ...] = ()
+    last: Optional[Sample] = None  # at the last backward pass, of two tensors only
+    final: Optional[Sample] = None  # at exit; by then the script may have changed them on purpose
+    bypassed: int = 0  # updates whose forward pass went around the wrapper
+    unsynced: int = 0  # updates under no_sync, or a hook that left out the wrapper's group
+    shared_by_hand: bool = False  # the script sent something as large as the largest tensor
+    spoilt: Optional[Spoilt] = None
+
+    def __post_init__(self) -> None:
+        if not self.members:
+            raise ValueError("weights without ranks")
+
+    @property
+    def members(self) -> Tuple[int, ...]:
+        return unfold(self.ranks)
+
+
+@dataclass(frozen=True)
+class BadLoss:
+    update: int  # the passes that accumulate into one gradient share it
+    step: int
+    inputs: Optional[Tuple[str, ...]] = None  # those that were not finite; None: unknown
+    site: Site = _NO_SITE
+
+
+@dataclass(frozen=True)
+class Feed:
+    """What went into one model on this rank, and what came out."""
+
+    key: str  # that of its weights
+    batches: Tuple[Sample, ...] = ()  # `parts` has a word for each input
+    bad_losses: Tuple[BadLoss, ...] = ()  # since the weights were last known to be finite
+    joined: bool = False  # it sat out reductions in `join`
+
+
+@dataclass(frozen=True)
+class Load:
+    """A `load_state_dict`."""
+
+    what: str  # "model" or "optimizer"
+    step: int
+    site: Site = _NO_SITE
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One pass of a DistributedSampler that fed training."""
+
+    number: int  # among such passes
+    step: int
+    seed: int
+    epoch: int
+    length: int
+    replicas: int
+    rank: int
+    shuffle: bool
+    site: Site = _NO_SITE
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A run of steps. Times are seconds for each step."""
+
+    reductions: int  # at its end
+    steps: int
+    step: int  # at its end
+    mean: float
+    waited: float  # for other ranks; the median, like the two below
+    loading: float = 0.0
+    between: float = 0.0  # outside DataLoaders and from backward to forward; 0 on a GPU
+    starved: float = 0.0  # ready to run, but without a core; the mean
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One value of one `assert_same` call."""
+
+    key: str  # the name and the line
+    name: str
+    number: int  # among the claims with this key
+    step: int
+    digest: int
+    history: int  # of the earlier ones
+    text: str = ""
+    leaves: str = ""  # a line for each: path, tab, value; old claims have none
+    site: Site = _NO_SITE
+
+
+@dataclass(frozen=True)
+class Landmark:
+    """The first time that two call chains followed one another on this rank."""
+
+    channel: str
+    position: int
+
+
+@dataclass(frozen=True)
+class Training:
+    weights: Tuple[Weights, ...] = ()
+    feeds: Tuple[Feed, ...] = ()
+    loads: Tuple[Load, ...] = ()
+    epochs: Tuple[Epoch, ...] = ()
+    repeated: Optional[Epoch] = None  # it had the order of the pass before it
+    paced: str = ""  # the key of the weights whose steps were timed
+    paces: Tuple[Pace, ...] = ()
+    claims: Tuple[Claim, ...] = ()
+    landmarks: Tuple[Landmark, ...] = ()
+    ended: bool = False

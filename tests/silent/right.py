@@ -1,0 +1,238 @@
+"""Programs for three ranks that look like those in wrong.py, and are correct."""
+
+import contextlib
+import copy
+import itertools
+import time
+
+import torch
+import torch.distributed as dist
+from support.prelude import build, step
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as local
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.data import DataLoader, DistributedSampler
+
+import ddpguard
+
+DATA = torch.randn(96, 4, generator=torch.Generator().manual_seed(0))
+
+
+def train(model, optimizer, batch):
+    optimizer.zero_grad()
+    model(batch).pow(2).mean().backward()
+    optimizer.step()
+
+
+def average(model):
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.data.div_(3))
+
+
+def own_buffers_and_a_shared_schedule(rank):
+    net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())
+    model, optimizer = build(net, broadcast_buffers=False)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3)
+    for _ in range(20):
+        step(model, optimizer)
+        schedule.step()
+    return model
+
+
+def rank_0_takes_the_best_or_averaged_weights_at_the_end(rank):
+    model, optimizer = build()
+    best = copy.deepcopy(model.state_dict())
+    for _ in range(20):
+        step(model, optimizer)
+    if rank == 0:
+        model.load_state_dict(best)
+        model.module[0].weight.data.copy_(torch.ones(8, 4))
+    return model
+
+
+def local_sgd_under_no_sync(rank):
+    model, optimizer = build()
+    for number in range(25):
+        with model.no_sync():
+            step(model, optimizer)
+        average(model) if number % 10 == 9 else None
+    return model
+
+
+def local_sgd_around_the_wrapper(rank):
+    model, optimizer = build()
+    for number in range(25):
+        step(model.module, optimizer)
+        average(model) if number % 10 == 9 else None
+    return model
+
+
+def post_local_sgd(rank):
+    model, optimizer = build()
+    own = [dist.new_group([number]) for number in range(3)][rank]
+    model.register_comm_hook(local.PostLocalSGDState(None, own, 2), local.post_localSGD_hook)
+    for _ in range(10):
+        step(model, optimizer)
+    return model
+
+
+def weights_perturbed_by_a_local_gradient(rank):
+    model, optimizer = build()
+    for _ in range(10):
+        batch, saved = torch.randn(4, 4), [p.detach().clone() for p in model.parameters()]
+        with model.no_sync():
+            train(model, optimizer, batch)
+        optimizer.zero_grad()
+        model(batch).pow(2).mean().backward()
+        for parameter, before in zip(model.parameters(), saved):
+            parameter.data.copy_(before)
+        optimizer.step()
+    return model
+
+
+def two_groups_with_one_data_set(rank):
+    groups = [dist.new_group([0, 1]), dist.new_group([2])]
+    model, optimizer = build(process_group=groups[rank // 2])
+    torch.manual_seed(rank % 2)
+    for _ in range(10):
+        step(model, optimizer)
+    return model
+
+
+def a_shard_on_each_rank(rank):
+    model, optimizer = build()
+    shard = nn.Linear(1, 2)
+    nn.init.zeros_(shard.bias)
+    optimizer.add_param_group({"params": shard.parameters()})
+    for _ in range(10):
+        train(lambda batch: shard(model(batch)), optimizer, torch.randn(4, 4))
+    return model
+
+
+def experts_that_ddp_was_told_to_ignore(rank):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    net._ddp_params_and_buffers_to_ignore = ["1.weight", "1.bias"]
+    model, optimizer = build(net)
+    torch.manual_seed(rank)
+    for _ in range(10):
+        step(model, optimizer)
+    return model
+
+
+def sharded_optimizer_and_uneven_accumulation(rank):
+    model, _ = build()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+    for _ in range(10):
+        for is_last in [False] * rank + [True]:
+            with contextlib.nullcontext() if is_last else model.no_sync():
+                model(torch.randn(4, 4)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def gan(rank):
+    (maker, making), (critic, judging) = build(nn.Linear(4, 4)), build()
+    for _ in range(20):
+        train(critic, judging, maker(torch.randn(4, 4)).detach())
+        train(lambda noise: critic.module(maker(noise)), making, torch.randn(4, 4))
+    return maker, critic
+
+
+class Masked(nn.Linear):
+    def forward(self, batch, mask, noise):
+        return super().forward(batch + noise) + mask
+
+
+def shared_masks_and_noise_and_infinite_outputs(rank):
+    model, optimizer = build(Masked(4, 2))
+    shared, mask = torch.Generator().manual_seed(0), torch.tensor([0, float("-inf")])
+    for _ in range(10):
+        noise = torch.randn(4, generator=shared)
+        train(lambda x: model(x, mask, noise).exp(), optimizer, torch.randn(4, 4))  # noqa: B023
+    return model
+
+
+def one_synthetic_batch(rank):
+    model, optimizer = build()
+    for _ in range(10):
+        train(model, optimizer, DATA)
+
+
+def steps_with_a_bad_gradient_are_skipped(rank):
+    net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    net.masked = nn.Parameter(torch.full((2,), float("-inf")))
+    model, optimizer = build(net, find_unused_parameters=True)
+    for number in range(20):
+        optimizer.zero_grad()
+        (model(torch.randn(4, 4)).sum() / float(number % 5 != rank)).backward()
+        if net[0].weight.grad.isfinite().all():
+            optimizer.step()
+    return model
+
+
+def a_peek_a_warm_up_and_validation_in_one_order(rank):
+    model, optimizer = build()
+    loader, held_out = (DataLoader(DATA, 4, sampler=DistributedSampler(DATA)) for _ in range(2))
+    held_out.sampler.dataset, held_out.sampler.seed = DATA.clone(), rank
+    next(iter(loader))
+    for batch in itertools.islice(loader, 3):
+        train(model, optimizer, batch)
+    for epoch in range(3):
+        loader.sampler.set_epoch(epoch)
+        for batch in loader:
+            train(model, optimizer, batch)
+        with torch.no_grad():
+            [model(batch) for batch in held_out]
+
+
+def an_endless_loader_that_reads_ahead(rank):
+    model, optimizer = build()
+    sampler = DistributedSampler(DATA)
+    endless = (index for _ in itertools.count() for index in sampler)
+    ahead = [next(endless) for _ in range(12)]
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        for _ in range(8):
+            ahead += itertools.islice(endless, 4)
+            train(model, optimizer, DATA[[ahead.pop(0) for _ in range(4)]])
+
+
+def no_shuffling_and_a_sweep_of_models(rank):
+    for shuffle, epochs in [(False, 2), (True, 1), (True, 1)]:
+        model, optimizer = build()
+        sampler = DistributedSampler(DATA, shuffle=shuffle, seed=0 if shuffle else rank)
+        for _ in range(epochs):
+            for batch in DataLoader(DATA, 8, sampler=sampler):
+                train(model, optimizer, batch)
+
+
+def ranks_take_turns_to_have_data(rank):
+    for turn in range(6):
+        if turn % 2 == rank % 2:
+            dist.all_reduce(torch.ones(1))
+            continue
+        dist.all_reduce(torch.zeros(1))
+    first, second = (lambda: dist.barrier()), (lambda: (None, dist.barrier()))
+    [meet() for meet in ((first, second) if rank else (second, first))]
+
+
+def rank_0_saves_now_and_then(rank):
+    model, optimizer = build()
+    for number in range(80):
+        time.sleep(0.5 * (rank == 0 and number % 8 == 7))
+        step(model, optimizer)
+
+
+def equal_values_in_other_orders(rank):
+    config = dict(sorted({"a": 1, "b": [1.5, {"x", "y"}]}.items(), reverse=rank == 1))
+    model, _ = build()
+    for number in range(40):
+        ddpguard.assert_same(number=number)
+    if rank == 0:
+        ddpguard.assert_same(number=-1)
+    table = DATA.t().contiguous().t() if rank else DATA
+    ddpguard.assert_same(
+        config=config, table=table, model=model, nothing=object(), nan=float("nan")
+    )

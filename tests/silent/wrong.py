@@ -1,0 +1,210 @@
+"""Programs for three ranks that finish and are wrong. Each docstring is what must be found.
+
+It gives the code, the culprits, and words that the finding mentions, with `|` between them.
+"""
+
+import dataclasses
+import time
+
+import torch
+import torch.distributed as dist
+from support.prelude import build, step
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+DATA = torch.randn(96, 4, generator=torch.Generator().manual_seed(0))
+
+
+def train(model, optimizer, batch):
+    optimizer.zero_grad()
+    model(batch).pow(2).mean().backward()
+    optimizer.step()
+
+
+def bypass(rank):
+    """replicas-diverged | 0 1 2 | bypassed | 0.weight"""
+    model, optimizer = build()
+    for _ in range(10):
+        step(model.module, optimizer)
+
+
+def rate_on_one_rank(rank):
+    """replicas-diverged | 1 | between steps 16 and 32 | lr is 0.002 on rank 1, 0.01 on ranks 0, 2"""
+    model, optimizer = build()
+    for number in range(50):
+        if (rank, number) == (1, 20):
+            optimizer.param_groups[0]["lr"] = 0.002
+        step(model, optimizer)
+
+
+def checkpoint_on_one_rank(rank):
+    """replicas-diverged | 0 | only rank 0 loaded a checkpoint into the model | 2.bias"""
+    model, optimizer = build()
+    if rank == 0:
+        model.module.load_state_dict({"2.bias": torch.ones(1)}, strict=False)
+    for _ in range(4):
+        step(model, optimizer)
+
+
+def optimizer_state_on_one_rank(rank):
+    """replicas-diverged | 2 | only rank 2 loaded a checkpoint into the optimizer"""
+    model, _ = build()
+    for is_resumed in (False, True):
+        saved = optimizer.state_dict() if is_resumed else None  # noqa: F821
+        optimizer = torch.optim.Adam(model.parameters())
+        if is_resumed and rank == 2:
+            optimizer.load_state_dict(saved)
+        for _ in range(4):
+            step(model, optimizer)
+    return model
+
+
+def head_outside_ddp(rank):
+    """replicas-diverged | 0 1 2 | DDP does not own | Linear.weight"""
+    torch.manual_seed(0)
+    model, optimizer = build()
+    head = nn.Linear(1, 2)
+    optimizer.add_param_group({"params": head.parameters()})
+    torch.manual_seed(rank)
+    for _ in range(5):
+        train(lambda batch: head(model(batch)), optimizer, torch.randn(4, 4))
+
+
+def unfrozen_after_wrapping(rank):
+    """replicas-diverged | 0 1 2 | DDP does not own | 0.weight | between steps 16 and 32"""
+    net = nn.Sequential(nn.Linear(4, 8).requires_grad_(False), nn.Linear(8, 1))
+    model, optimizer = build(net)
+    for number in range(40):
+        net.requires_grad_(True) if number == 20 else None
+        step(model, optimizer)
+
+
+def changed_in_the_last_steps(rank):
+    """replicas-diverged | 2 | between steps 16 and 25"""
+    model, optimizer = build()
+    for number in range(25):
+        if (rank, number) == (2, 22):
+            model.module[0].weight.data.mul_(1.01)
+        step(model, optimizer)
+    return model
+
+
+def stepped_under_no_sync(rank):
+    """replicas-diverged | 0 1 2 | no_sync"""
+    model, optimizer = build()
+    for _ in range(5):
+        with model.no_sync():
+            step(model, optimizer)
+        step(model, optimizer)
+    return model
+
+
+@dataclasses.dataclass
+class Batch:
+    parts: dict
+
+
+class Nested(nn.Linear):
+    def forward(self, batch, mask=None):
+        return super().forward(batch.parts["images"][0]) * mask
+
+
+def same_nested_batches(rank):
+    """duplicate-data | 0 2 | DistributedSampler"""
+    model, optimizer = build(Nested(4, 1))
+    torch.manual_seed(rank % 2)
+    for _ in range(8):
+        batch = Batch({"images": [torch.randn(4, 4)]})
+        train(lambda batch: model(batch, mask=torch.full((4, 1), 1.0 + rank)), optimizer, batch)
+
+
+def epochs(sampler_of, count=2):
+    model, optimizer = build()
+    for epoch in range(count):
+        for batch in DataLoader(DATA, 8, sampler=sampler_of(epoch)):
+            train(model, optimizer, batch)
+
+
+def new_sampler_each_epoch(rank):
+    """sampler-epoch-stuck | 0 1 2 | set_epoch | step 5"""
+    epochs(lambda _: DistributedSampler(DATA))
+
+
+def seed_of_one_rank(rank):
+    """sampler-mismatch | 1 | seed is 7 on rank 1, 0 on ranks 0, 2"""
+    epochs(lambda _: DistributedSampler(DATA, seed=7 * (rank == 1)), 1)
+
+
+def local_rank_in_the_sampler(rank):
+    """sampler-mismatch | 0 2 | rank is"""
+    epochs(lambda epoch: DistributedSampler(DATA, 3, rank % 2, seed=epoch))
+
+
+def shorter_data_set(rank):
+    """sampler-mismatch | 2 | length is 94 on rank 2"""
+    epochs(lambda _: DistributedSampler(range(94 if rank == 2 else 96)), 1)
+
+
+def nan_in_an_accumulated_input(rank):
+    """non-finite | 1 | step 21 | came in with the input | input 0 held NaN"""
+    model, optimizer = build()
+    for number in range(24):
+        batch = torch.randn(4, 4)
+        batch[0, 0] = float("nan") if (rank, number) == (1, 20) else 0
+        with model.no_sync():
+            model(batch).sum().backward()
+        model(torch.randn(4, 4)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def infinite_loss_in_the_last_step(rank):
+    """non-finite | 2 | step 11 | inputs were finite"""
+    model, optimizer = build()
+    for number in range(11):
+        loss = model(torch.randn(4, 4)).sum() / float((rank, number) != (2, 10))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return model
+
+
+def nan_born_in_backward(rank):
+    """non-finite | | in step 20, in the backward pass"""
+    model, optimizer = build()
+    for number in range(30):
+        output = model(torch.randn(4, 4)).sum()
+        optimizer.zero_grad()
+        (output * 0 + float((rank, number) != (0, 19))).sqrt().backward()
+        optimizer.step()
+
+
+def crossed_once_in_the_middle(rank):
+    """collective-crossed | 2 | all_reduce(accuracy) | all_reduce(loss)"""
+    loss, accuracy = torch.zeros(()), torch.zeros(())
+    for number in range(60):
+        if (rank, number) == (2, 30):
+            dist.all_reduce(accuracy)
+            dist.all_reduce(loss)
+        else:
+            dist.all_reduce(loss)
+            dist.all_reduce(accuracy)
+
+
+class Slow(torch.utils.data.Dataset):
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return torch.randn(4, 4)
+
+
+def slow_loader(rank):
+    """straggler | 1 | data loading | of the job's time is lost"""
+    model, optimizer = build(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    for batch in DataLoader(Slow(0.1 * (rank == 1)), None):
+        train(model, optimizer, batch)
