@@ -8,6 +8,7 @@ import time
 
 from ddpguard._errors import RunFolderError
 from ddpguard._finding import ERROR, Finding
+from ddpguard._monitor.scribe import Scribe
 from ddpguard._present.log import Log
 from ddpguard._record import events, folders, processes, sidecar, supervision
 from ddpguard._record.facts import Process
@@ -19,6 +20,7 @@ _LAUNCHER_NOISE_LASTS = 8.0
 class Relay:
     def __init__(self, supervisor: supervision.Supervisor, log: Log) -> None:
         self._supervisor, self._log = supervisor, log
+        self._scribe = Scribe(log)
         self._readers: dict[str, events.EventReader] = {}
         self._held: list[tuple[Finding, str, float]] = []
         self._last_verdict: tuple[Finding, str] | None = None
@@ -71,10 +73,11 @@ class Relay:
             for event in reader.new_events():
                 self._handle(attempt, event)
         while self._held and time.monotonic() - self._held[0][2] > _LAUNCHER_NOISE_LASTS:
-            finding, report, _ = self._held.pop(
-                0
-            )  # the job goes on, so there is no end to wait for
+            # The job goes on, so there is no end to wait for.
+            finding, report, _ = self._held.pop(0)
             self._log.finding(finding, report)
+        for attempt in self._failed & self._printed:
+            self._scribe.note_error(attempt)
 
     def _handle(self, attempt: str, event: events.Event) -> None:
         finding, report = event.finding, os.path.dirname(attempt)
@@ -96,7 +99,8 @@ class Relay:
                 self._last_verdict = finding, report
 
     def finish(self, has_failed: bool) -> None:
-        for attempt in list(self._printed):
+        printed = [attempt for attempt in self._readers if attempt in self._printed]
+        for attempt in printed:
             with contextlib.suppress(OSError):
                 events.append(attempt, events.Event(events.UNSUPERVISED))
         self.poll()
@@ -107,3 +111,8 @@ class Relay:
             last = [self._last_verdict]
         for finding, report in last:
             self._log.finding(finding, report)
+        # The verdict never waits for the page.
+        named = {os.path.dirname(attempt) for attempt in self._failed}
+        for run, attempt in {os.path.dirname(attempt): attempt for attempt in printed}.items():
+            if has_failed or run in named:
+                self._scribe.finish(attempt, is_named=run in named)

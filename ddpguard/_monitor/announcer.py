@@ -52,6 +52,15 @@ class Announcer:
     def offset(self) -> int:
         return self._reader.offset
 
+    @property
+    def is_supervised(self) -> bool:
+        """A `ddpguard run` prints this attempt's events, and writes its page."""
+        return self._is_supervised and self._supervisor_lives()
+
+    def _supervisor_lives(self) -> bool:
+        supervisor = self._description.supervisor if self._description else None
+        return supervisor is not None and processes.is_alive(supervisor)
+
     def emit(self, event: events.Event) -> None:
         self.on_event(event)
         self._note(event)
@@ -62,8 +71,7 @@ class Announcer:
         is_saved = event in news
         earlier = news[: news.index(event)] if is_saved else news
         was_supervised &= all(other.kind != events.UNSUPERVISED for other in earlier)
-        supervisor = self._description and self._description.supervisor
-        if not (is_saved and was_supervised and supervisor and processes.is_alive(supervisor)):
+        if not (is_saved and was_supervised and self._supervisor_lives()):
             self.log.event(event, os.path.dirname(self._attempt) if is_saved else "")
 
     def announce(self, verdicts: list[Verdict], now: float, is_healthy: bool) -> None:

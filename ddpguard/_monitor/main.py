@@ -8,6 +8,7 @@ import signal
 import time
 
 from ddpguard._diagnose import disagreements, endings, engine, whereabouts
+from ddpguard._diagnose.verdict import Verdict
 from ddpguard._diagnose.waits import waited_calls
 from ddpguard._errors import RunFolderError
 from ddpguard._finding import Finding
@@ -15,6 +16,7 @@ from ddpguard._monitor import stopping, surroundings
 from ddpguard._monitor.announcer import Announcer
 from ddpguard._monitor.cluster import Cluster
 from ddpguard._monitor.member import Member
+from ddpguard._monitor.scribe import Scribe
 from ddpguard._record import events, facts, layout, processes, sidecar, view
 from ddpguard._record.reader import RECENT_CALLS, record_stems
 
@@ -31,6 +33,7 @@ class Monitor:
         self._announcer = Announcer(attempt)
         self._surroundings = surroundings.Surroundings()
         self._cluster = Cluster(self._announcer)
+        self._scribe = Scribe(self._announcer.log)
         self._members: dict[str, Member] = {}
         self._stopped: set[Member] = set()
         self._unreadable: set[str] = set()
@@ -39,7 +42,7 @@ class Monitor:
         self._deep_totals: list[int] = []
         self._asked_at: float | None = None
         self._is_urgent = True
-        self._is_done = False
+        self._is_done = self._has_failed = False
         self._hopeless: set[str] = set()  # channels on which even a deep look found no cause
 
     def run(self) -> None:
@@ -56,9 +59,14 @@ class Monitor:
             if has_news or tickets or self._is_urgent or now - self._looked_at >= self._period():
                 self._looked_at = now
                 self._step(tickets)
+            if self._announcer.error is not None and not self._announcer.is_supervised:
+                self._scribe.note_error(self._attempt)
             self._polled_at = time.monotonic()
             time.sleep(_POLL)
         self._cluster.close()
+        self._announcer.catch_up()
+        if self._has_failed and not self._announcer.is_supervised:
+            self._scribe.finish(self._attempt, is_named=self._announcer.error is not None)
 
     def _period(self) -> float:
         """While every rank is moving, only a silent mismatch could be found; that can wait."""
@@ -122,34 +130,15 @@ class Monitor:
         return local, self._cluster.widen(local, list(self._members.values()), is_asking, now)
 
     def _step(self, tickets: dict[Member, int]) -> None:
-        announcer, cluster = self._announcer, self._cluster
         local, job = self._gather(bool(tickets))
         now = time.monotonic()
-        verdicts = cluster.review(job, [] if announcer.was_stopped else engine.diagnose(job), now)
-        fault = next((verdict for verdict in verdicts if verdict.is_error), None)
-        if fault is None and (verdicts or cluster.is_active):
-            self._hopeless |= set(disagreements.out_of_step(local)) if self._deep_totals else set()
-        announcer.log.format = job.settings.log_format
-        is_healthy = not any(map(endings.has_failed, job.ranks)) and not job.interrupted
-        announcer.announce(verdicts, now, is_healthy)
-
+        fault = self._judge(local, job, now)
         is_over = all(map(_is_finished, local.ranks))
         self._asked_at = (self._asked_at or now) if tickets or is_over else None
-        is_settled = (fault is None or fault.ripe) and (
-            self._asked_at is None or cluster.may_release(job, self._asked_at, now)
-        )
-        self._is_urgent = not is_settled and now - (self._asked_at or now) <= _LONGEST_HOLD
-        must_stop = cluster.must_stop or (
-            fault is not None and fault.ripe and fault.stops and not job.over
-        )
-        # A rank that starts slowly may join an attempt that has been stopped already.
-        has_latecomers = any(
-            m.end is None and m not in self._stopped for m in self._members.values()
-        )
-        must_stop = has_latecomers if announcer.was_stopped else must_stop
-        finding = announcer.error or (fault and fault.finding)
-        if finding and must_stop and job.settings.on_error == "stop":
-            self._stop(finding, tickets)
+        self._is_urgent = self._must_hold(job, fault, now)
+        reason = self._reason_to_stop(job, fault)
+        if reason is not None:
+            self._stop(reason, tickets)
         elif not self._is_urgent:
             self._answer(tickets)
             self._asked_at = self._asked_at if is_over else None
@@ -157,6 +146,37 @@ class Monitor:
             member.forget_old_kills()
         if is_over:
             self._finish(job)
+
+    def _judge(self, local: view.Job, job: view.Job, now: float) -> Verdict | None:
+        """Announces what is news, and gives the error, ripe or not."""
+        announcer, cluster = self._announcer, self._cluster
+        verdicts = cluster.review(job, [] if announcer.was_stopped else engine.diagnose(job), now)
+        fault = next((verdict for verdict in verdicts if verdict.is_error), None)
+        if fault is None and (verdicts or cluster.is_active):
+            self._hopeless |= set(disagreements.out_of_step(local)) if self._deep_totals else set()
+        announcer.log.format = job.settings.log_format
+        is_healthy = not any(map(endings.has_failed, job.ranks)) and not job.interrupted
+        announcer.announce(verdicts, now, is_healthy)
+        return fault
+
+    def _must_hold(self, job: view.Job, fault: Verdict | None, now: float) -> bool:
+        """Whether ranks that have asked must wait for a verdict to ripen, or for other hosts."""
+        is_settled = (fault is None or fault.ripe) and (
+            self._asked_at is None or self._cluster.may_release(job, self._asked_at, now)
+        )
+        return not is_settled and now - (self._asked_at or now) <= _LONGEST_HOLD
+
+    def _reason_to_stop(self, job: view.Job, fault: Verdict | None) -> Finding | None:
+        if self._announcer.was_stopped:
+            # A rank that starts slowly may join an attempt that has been stopped already.
+            is_due = any(m.end is None and m not in self._stopped for m in self._members.values())
+        else:
+            is_due = self._cluster.must_stop or (
+                fault is not None and fault.ripe and fault.stops and not job.over
+            )
+        if not is_due or job.settings.on_error != "stop":
+            return None
+        return self._announcer.error or (fault.finding if fault else None)
 
     def _answer(self, tickets: dict[Member, int]) -> None:
         for member, ticket in tickets.items():
@@ -194,6 +214,11 @@ class Monitor:
         self._is_done = True
         is_cut_short = endings.is_interrupted(job) or any(
             map(endings.was_killed, job.by_rank.values())
+        )
+        self._has_failed = (
+            self._announcer.error is not None
+            or is_cut_short
+            or any(map(endings.has_failed, job.ranks))
         )
         if self._announcer.error is None and is_cut_short:
             for line in whereabouts.describe(job):

@@ -1,1 +1,1 @@
-"""Turns findings into text and JSON."""
+"""Turns findings and pictures of a job into text, JSON, Markdown and HTML."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import sys
 from typing import Any, MutableMapping
 
 from ddpguard._finding import ERROR, Finding
 from ddpguard._present import text
-from ddpguard._record import events
+from ddpguard._record import events, folders
 
 
 class Log:
@@ -38,13 +39,23 @@ class Log:
         start = "\n" if "finding" in entry else ""
         if "finding" in entry:
             colour = text.wants_colour(sys.stderr)
-            return start + text.render(entry["finding"], entry["report"], colour, self._folder)
+            report = entry.get("page", entry["report"])
+            return start + text.render(entry["finding"], report, colour, self._folder)
         return f"ddpguard: {text.plain(entry['message'])}"
 
     def finding(self, finding: Finding, report: str) -> None:
+        """`report` is the run's folder. An error also names the page that is to follow it."""
+        is_error = finding.severity == ERROR
+        page = {"page": folders.page_of(report)} if is_error and report else {}
         with contextlib.suppress(OSError):  # the terminal or pipe may be gone
-            log = self._bound().error if finding.severity == ERROR else self._bound().warning
-            log(events.FINDING, finding=finding, report=report)
+            log = self._bound().error if is_error else self._bound().warning
+            log(events.FINDING, finding=finding, report=report, **page)
+
+    def page(self, path: str) -> None:
+        """For a run that has failed with no verdict to name its page."""
+        with contextlib.suppress(OSError):
+            short = text.short_path(path, self._folder or os.getcwd())
+            self._bound().info("page", message=f"report: {short}", page=path)
 
     def message(self, kind: str, message: str) -> None:
         with contextlib.suppress(OSError):

@@ -18,6 +18,10 @@ def plain(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def clipped(text: str, longest: int) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
+
+
 def wants_colour(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
@@ -33,10 +37,7 @@ def _rows(locations: list[Location], folder: str) -> list[tuple[str, ...]]:
     for location in locations:
         callers = callers + 1 if location.caller else 0
         if callers <= _MOST_CALLERS:
-            source = location.source
-            source = (
-                source if len(source) <= _WIDEST_SOURCE else f"{source[: _WIDEST_SOURCE - 3]}..."
-            )
+            source = clipped(location.source, _WIDEST_SOURCE)
             who = "  from" if location.caller else name_ranks(location.ranks)
             place = f"{short_path(location.file, folder)}:{location.line}"
             rows.append(tuple(map(plain, (who, place, source, location.doing))))

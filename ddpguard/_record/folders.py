@@ -28,6 +28,9 @@ DEFAULT_ROOT = "ddpguard-runs"
 RUNS_KEPT, _KEPT_ANYWAY = 20, 24 * 3600
 _RUN_NAME = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d(\.\d+)?")
 _ATTEMPT_FILE = "attempt.json"
+DRAFT_PREFIX = ".ddpguard-draft-"
+_PAGES = ("report.html", "ddpguard-report.html")
+_PAGE_MARK = b'<meta name="generator" content="ddpguard">'
 _ATTEMPT_NAME = re.compile(r"attempt-(\d+)")
 
 
@@ -76,7 +79,8 @@ def _prune(root: str) -> None:
     for path in (os.path.join(root, name) for name in runs[:-RUNS_KEPT]):
         with contextlib.suppress(OSError):
             attempts = list(_numbered_attempts(path).values())
-            is_all_ours = len(attempts) == len(os.listdir(path))
+            names = [n for n in os.listdir(path) if not n.startswith(DRAFT_PREFIX)]
+            is_all_ours = len(attempts) == len(set(names) - set(_PAGES))
             if (
                 is_all_ours
                 and time.time() - max(map(_last_written, [path, *attempts])) > _KEPT_ANYWAY
@@ -91,6 +95,7 @@ def describe_attempt(run: str = "", supervisor: Process | None = None) -> Attemp
 
 def new_attempt(run_folder: str, attempt: Attempt) -> str:
     os.makedirs(run_folder, exist_ok=True)
+    _remove_earlier_page(run_folder, attempt)
     for number in itertools.count(max(_numbered_attempts(run_folder), default=0) + 1):
         path = os.path.join(run_folder, f"attempt-{number}")
         with contextlib.suppress(FileExistsError):
@@ -99,6 +104,30 @@ def new_attempt(run_folder: str, attempt: Attempt) -> str:
     with open(create_private(os.path.join(path, _ATTEMPT_FILE)), "wb") as file:
         file.write(codec.dumps(attempt))
     return path
+
+
+def page_of(run_folder: str) -> str:
+    """Where a failed run's page goes. In a folder of the user's, the usual name may be taken."""
+    usual, spare = (os.path.join(run_folder, name) for name in _PAGES)
+    return spare if os.path.lexists(usual) and not _is_page(usual) else usual
+
+
+def _is_page(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG(os.lstat(path).st_mode):
+            with open(path, "rb") as file:
+                return _PAGE_MARK in file.read(256)
+    return False
+
+
+def _remove_earlier_page(run_folder: str, attempt: Attempt) -> None:
+    """When a folder is used again, an earlier run's failure must not pass for this one's."""
+    page = page_of(run_folder)
+    with contextlib.suppress(OSError, RunFolderError):
+        if _is_page(page):
+            known = map(read_attempt, _numbered_attempts(run_folder).values())
+            if attempt.run not in {earlier.run for earlier in known if earlier}:
+                os.unlink(page)
 
 
 def _numbered_attempts(run_folder: str) -> dict[int, str]:
@@ -163,8 +192,10 @@ def _jobs_in(run_folder: str) -> set[str]:
 
 
 def _find_run(path: str | None) -> str:
-    """The run folder that `path` means: itself, an attempt's parent, or the latest run in it."""
+    """`path` itself, the folder of the attempt or page that it names, or the latest run in it."""
     folder = os.path.normpath(path or DEFAULT_ROOT)
+    if os.path.basename(folder) in _PAGES and not os.path.isdir(folder):
+        folder = os.path.dirname(folder) or os.curdir
     if not os.path.isdir(folder):
         if path is None:
             raise RunFolderError(f"there is no {DEFAULT_ROOT} folder here; name a run folder")

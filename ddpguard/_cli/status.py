@@ -1,0 +1,64 @@
+"""`ddpguard status`: what a job's ranks are doing, seen from another terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from typing import Iterator
+
+from rich.console import Console
+from rich.live import Live
+
+from ddpguard._present import status as present
+from ddpguard._present.picture import Overview
+from ddpguard._present.text import wants_colour
+from ddpguard._survey import attempts, glance
+
+_REFRESH_EVERY, _SHARE_OF_A_CORE = 1.0, 0.1
+_MOST_ROWS, _WIDTH_OF_A_PIPE = 64, 10_000
+
+
+def main(folder: str | None, watch: bool, stacks: bool) -> int:
+    is_terminal = sys.stdout.isatty()
+    console = Console(
+        force_terminal=is_terminal,
+        color_system="standard" if wants_colour(sys.stdout) else None,
+        width=None if is_terminal else _WIDTH_OF_A_PIPE,
+    )
+    overviews = _overviews(attempts.find([folder] if folder else []), watch, stacks)
+    with contextlib.suppress(KeyboardInterrupt):  # the way to end --watch early
+        if watch and is_terminal and not console.is_dumb_terminal:
+            _redraw(console, overviews)
+        else:
+            _append(console, overviews)
+    return 0
+
+
+def _overviews(run_folders: list[str], watch: bool, stacks: bool) -> Iterator[Overview]:
+    while True:
+        began = time.process_time()
+        seen = glance.take(run_folders, _MOST_ROWS, stacks)
+        yield seen.overview
+        if seen.is_over or not watch:
+            return
+        # The job needs the cores more, so a large one is looked at less often.
+        time.sleep(max(_REFRESH_EVERY, (time.process_time() - began) / _SHARE_OF_A_CORE))
+
+
+def _redraw(console: Console, overviews: Iterator[Overview]) -> None:
+    with Live(console=console, auto_refresh=False) as live:
+        for overview in overviews:
+            live.update(present.render(overview, console.width), refresh=True)
+
+
+def _append(console: Console, overviews: Iterator[Overview]) -> None:
+    encoding, before = sys.stdout.encoding or "utf-8", ""
+    for overview in overviews:
+        with console.capture() as captured:
+            console.print(present.render(overview, console.width))
+        text = "\n".join(line.rstrip() for line in captured.get().splitlines())
+        if text != before:
+            printable = text.encode(encoding, "backslashreplace").decode(encoding)
+            print(f"\n{printable}" if before else printable, flush=True)
+        before = text

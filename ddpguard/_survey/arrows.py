@@ -1,0 +1,114 @@
+"""Who waits for whom."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ddpguard._diagnose import words
+from ddpguard._diagnose.waits import Wait, partners
+from ddpguard._present.picture import Arrow, Selection
+from ddpguard._ranks import name_ranks
+from ddpguard._record import facts, view
+from ddpguard._survey.scene import Scene, Spot, call_name, counted, numbers
+
+_MOST_ARROWS = 10
+
+
+class _Target(NamedTuple):
+    ranks: tuple[int, ...]
+    reason: str = ""  # empty: what those ranks are doing is the reason
+
+
+def arrows(scene: Scene) -> Selection[Arrow]:
+    """Waits for a culprit come first, then those for a rank that does not wait itself."""
+    targets = _targets(scene)
+    places = {target: place for place, target in enumerate(dict.fromkeys(targets.values()))}
+    alike = words.grouped(
+        targets, lambda spot: (places[targets[spot]], _call(spot), words.line_key(spot.site))
+    )
+
+    def remoteness(spots: list[Spot]) -> tuple[bool, ...]:
+        ranks = targets[spots[0]].ranks
+        is_culprit = any(spot.is_culprit for spot in spots)
+        return scene.culprits.isdisjoint(ranks), not is_culprit, scene.awaited.isdisjoint(ranks)
+
+    ordered = sorted(alike.values(), key=remoteness)
+    shown = [_arrow(scene, spots, targets[spots[0]]) for spots in ordered[:_MOST_ARROWS]]
+    hidden = ordered[_MOST_ARROWS:]
+    names = name_ranks(spot.number for spots in hidden for spot in spots)
+    rest = f"Not shown: {counted(len(hidden), 'more wait')}, of {names}."
+    return Selection(shown, rest if hidden else "")
+
+
+def _targets(scene: Scene) -> dict[Spot, _Target]:
+    targets, known = {}, {}
+    for spot in scene.spots.values():
+        if spot.wait is not None:
+            key = spot.wait.meeting, spot.wait.call.signature.contract
+            if key not in known:
+                known[key] = _target(scene, spot.wait)
+            targets[spot] = known[key]
+    setting_up = [spot for spot in scene.spots.values() if _is_setting_up(spot)]
+    if setting_up:
+        arrived = {n for n, spot in scene.spots.items() if spot.rank.status.phase != facts.STARTING}
+        size = min(setting_up[0].rank.identity.world_size, 1 << 20)
+        missing = tuple(number for number in range(size) if number not in arrived)
+        reason = "not on record as having begun set-up" if missing else "every rank has begun it"
+        targets.update(dict.fromkeys(setting_up, _Target(missing, reason)))
+    return targets
+
+
+def _is_setting_up(spot: Spot) -> bool:
+    asked = spot.rank.status.rendezvous
+    return spot.wait is None and spot.waited is not None and asked is not None and not asked.failure
+
+
+def _target(scene: Scene, wait: Wait) -> _Target:
+    call, meeting = wait.call, wait.meeting
+    sides = scene.disagreement.sides if scene.disagreement else []
+    place = call.channel.key, call.position
+    if sides and (sides[0].call.channel.key, sides[0].call.position) == place:
+        others = [side for side in sides if wait.rank.rank not in side.ranks]
+        made = words.listed([words.doing(side.call) for side in others[:2]], 2, len(others))
+        ranks = tuple(sorted(number for side in others for number in side.ranks))
+        return _Target(ranks, f"made another call: {made}")
+    if meeting.absent:
+        return _Target(meeting.absent)
+    if meeting.unknown:
+        return _Target(meeting.unknown, "not on record here")
+    lost = tuple(
+        number
+        for number in partners(wait)
+        if number in scene.culprits and scene.spots[number].rank.process != view.RUNNING
+    )
+    is_other = lost and not scene.spots[wait.rank.rank].is_culprit
+    return _Target(lost) if is_other else _Target((), "every member has made the call")
+
+
+def _call(spot: Spot) -> str:
+    return call_name(spot.wait.call) if spot.wait else "init_process_group"
+
+
+def _doing(spot: Spot) -> str:
+    what = f"waits in {_call(spot)}" if spot.wait else spot.phase
+    return f"{what} at {words.place(spot.site)}" if spot.site.frames else what
+
+
+def _arrow(scene: Scene, spots: list[Spot], target: _Target) -> Arrow:
+    first = spots[0]
+    reasons = (
+        [target.reason]
+        if target.reason
+        else list(dict.fromkeys(_doing(scene.spots[number]) for number in target.ranks))
+    )
+    any_of = "any of " if first.wait and first.wait.meeting.any_will_do and target.ranks[1:] else ""
+    return Arrow(
+        waiters=name_ranks(numbers(spots)),
+        waiter_is_culprit=scene.culprits.issuperset(numbers(spots)),
+        call=_call(first),
+        place=scene.place(first.site),
+        waited=words.duration(max(spot.waited or 0.0 for spot in spots)),
+        target=any_of + name_ranks(target.ranks) if target.ranks else "the transport",
+        target_is_culprit=bool(target.ranks) and scene.culprits.issuperset(target.ranks),
+        reason=words.listed(reasons, 2),
+    )

@@ -1,0 +1,151 @@
+"""Reads the attempts of a run, and joins those of several hosts. It only ever reads."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import socket
+import time
+from dataclasses import dataclass
+from typing import Sequence
+
+from ddpguard._diagnose import words
+from ddpguard._errors import RunFolderError
+from ddpguard._finding import ERROR, Finding
+from ddpguard._record import clocks, deaths, events, facts, folders, layout, processes, traces, view
+from ddpguard._record.reader import RECENT_CALLS, RecordReader, record_stems
+
+UNREACHABLE = "node-unreachable"
+_CALLS_TO_DRAW_FROM = 1 << 16  # of all ranks together
+_HEARD_WITHIN = 60.0  # allows for a shared file system's delay, and for clocks that differ
+
+
+@dataclass
+class Attempt:
+    """One host's folder, or those of all the hosts together."""
+
+    ranks: list[view.Rank]
+    history: list[events.Event]
+    description: folders.Attempt
+
+    @property
+    def name(self) -> str:
+        """The same on all hosts that got in touch."""
+        return next((event.job for event in self.history if event.job), "")
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those that the monitors gave at the time."""
+        return [e.finding for e in self.history if e.kind == events.FINDING and e.finding]
+
+    @property
+    def causes(self) -> list[Finding]:
+        return [f for f in self.findings if f.severity == ERROR and f.code != UNREACHABLE]
+
+    def job(self) -> view.Job:
+        return view.job_of(self.ranks, any(e.kind == events.INTERRUPTED for e in self.history))
+
+
+def find(paths: Sequence[str]) -> list[str]:
+    """The run folders that the user means."""
+    named: Sequence[str | None] = paths or [os.environ.get("DDPGUARD_DIR") or None]
+    found = [run for path in named for run in folders.find_runs(path)]
+    return list({os.path.realpath(folder): folder for folder in found}.values())
+
+
+def read(runs: list[list[str]], notes: list[str], is_glance: bool = False) -> list[Attempt]:
+    """`runs` holds the attempt folders of each run folder. Unreadable records go into `notes`.
+
+    A glance has only the latest calls, and takes a recent heartbeat on another host for life.
+    """
+    stems = {path: _stems(path) for run in runs for path in run}
+    share = max(RECENT_CALLS, _CALLS_TO_DRAW_FROM // max(1, sum(map(len, stems.values()))))
+
+    def read_one(path: str) -> Attempt:
+        description = folders.read_attempt(path) or folders.Attempt(layout.FORMAT, "")
+        attempt = Attempt([], events.EventReader(path).new_events(), description)
+        ends = {event.pid: event for event in attempt.history if event.kind == events.ENDED}
+        # Without a verdict on record, one has to be sought in every call.
+        depth = RECENT_CALLS if is_glance else share if attempt.causes else layout.SLOTS
+        for stem in stems[path]:
+            try:
+                attempt.ranks.append(_read_rank(stem, ends, depth, is_glance))
+            except RunFolderError as error:
+                notes.append(str(error))
+        return attempt
+
+    attempts = [list(map(read_one, run)) for run in runs]
+    if notes and not any(attempt.ranks for run in attempts for attempt in run):
+        raise RunFolderError(notes[0])
+    return _merge(attempts)
+
+
+def _stems(attempt: str) -> list[str]:
+    try:
+        return record_stems(attempt)
+    except OSError as error:
+        raise RunFolderError(f"cannot read {attempt}: {error.strerror}") from None
+
+
+def _read_rank(stem: str, ends: dict[int, events.Event], depth: int, is_glance: bool) -> view.Rank:
+    with contextlib.closing(RecordReader(stem)) as reader:
+        process, beat_at = reader.identity.process, reader.pulse().wall_clock
+        is_local, end = reader.identity.host == socket.gethostname(), ends.get(process.pid)
+        is_alive = is_local and end is None and processes.is_alive(process)
+        rank = reader.read(time.monotonic() if is_alive else None, depth)
+    is_heard = not is_local and end is None and abs(time.time() - beat_at) < _HEARD_WITHIN
+    if is_alive:
+        rank.process = view.STOPPED if processes.is_stopped(process) else view.RUNNING
+        _add_dumped_stack(rank, stem + layout.DUMP_SUFFIX, beat_at)
+    elif not (is_glance and is_heard and rank.status.exit is None):
+        # Paths in a record are the writer's word, so no source is read through them.
+        deaths.mark_gone(rank, stem, end, with_source=False)
+    return rank
+
+
+def _add_dumped_stack(rank: view.Rank, dump: str, beat_at: float) -> None:
+    """A rank that holds the GIL posts no stacks, but the monitor has had one written."""
+    if (traces.written_at(dump) or 0.0) > beat_at:
+        site = traces.site(traces.read(dump), with_source=False)
+        if site is not None:
+            rank.stacks = facts.Stacks(rank.now, (facts.Thread("MainThread", site),))
+
+
+def _completed(ranks: list[view.Rank]) -> dict[tuple[str, int], float]:
+    done = (call for rank in ranks for call in rank.calls if call.state == view.DONE)
+    return {(call.channel.key, call.position): call.at for call in done}
+
+
+def _join(whole: Attempt, parts: list[Attempt]) -> None:
+    """Aligns hosts by the calls that both completed, since their clocks have nothing in common."""
+    theirs = _completed(whole.ranks) if parts else {}
+    for part in parts:
+        if whole.ranks and part.ranks:
+            ours = _completed(part.ranks)
+            offsets = sorted(theirs[call] - at for call, at in ours.items() if call in theirs)
+            latest = [max(rank.heartbeat for rank in side.ranks) for side in (whole, part)]
+            for rank in part.ranks:
+                clocks.move(rank, offsets[len(offsets) // 2] if offsets else latest[0] - latest[1])
+        theirs.update(_completed(part.ranks))
+        whole.ranks += part.ranks
+        whole.history += part.history
+
+
+def _merge(runs: list[list[Attempt]]) -> list[Attempt]:
+    """Hosts that never got in touch have no name in common; then their last attempts are paired."""
+    names = collections.Counter(attempt.name for run in runs for attempt in run)
+    are_named = all(run[-1].name and names[run[-1].name] > 1 for run in runs)
+    parts: dict[object, list[Attempt]] = {}
+    taken: dict[object, set[int]] = {}
+    for run in runs:
+        for attempt in run:
+            is_paired = len(runs) > 1 and attempt is run[-1] and not are_named
+            key: object = "last" if is_paired else attempt.name or id(attempt)
+            numbers = words.numbers(attempt.ranks)
+            key = key if taken.get(key, set()).isdisjoint(numbers) else id(attempt)
+            taken.setdefault(key, set()).update(numbers)
+            parts.setdefault(key, []).append(attempt)
+    for whole, *rest in parts.values():
+        _join(whole, rest)
+    return [same[0] for same in parts.values()]

@@ -1,0 +1,62 @@
+"""A quick look at a run that may still be going. It sends no signal and writes nothing."""
+
+from __future__ import annotations
+
+import socket
+from dataclasses import dataclass
+
+from ddpguard._finding import ERROR, LATENESS_CODES, Finding
+from ddpguard._present.picture import Overview
+from ddpguard._ranks import name_ranks
+from ddpguard._record import events, folders, processes, view
+from ddpguard._survey import attempts, pictures, run, stacks
+from ddpguard._survey.attempts import Attempt
+from ddpguard._survey.scene import Scene
+
+_MOST_STACKS = 16
+
+
+@dataclass
+class Glance:
+    overview: Overview
+    is_over: bool
+
+
+def take(run_folders: list[str], most_rows: int, with_stacks: bool) -> Glance:
+    notes: list[str] = []
+    whole = attempts.read(list(map(folders.attempts_of_latest_run, run_folders)), notes, True)
+    attempt = run.latest(whole)
+    findings = _standing(attempt)
+    scene = Scene(attempt.job(), findings, attempt.description.folder)
+    is_running = any(rank.process != view.GONE for part in whole for rank in part.ranks)
+    is_over = not is_running and not _may_start_again(attempt)
+    notes += [] if attempt.ranks else [run.NO_RANKS]
+    overview = pictures.overview(scene, ", ".join(run_folders), findings, notes, most_rows)
+    state = "running" if is_running else "ended" if is_over else "no rank is running"
+    overview.facts = [state, *overview.facts, *([f"attempt {len(whole)}"] if whole[1:] else [])]
+    if with_stacks:
+        overview.stacks = stacks.merged(scene, _MOST_STACKS)
+    return Glance(overview, is_over)
+
+
+def _standing(attempt: Attempt) -> list[Finding]:
+    """Without the warnings of lateness from which the job has recovered."""
+    standing: list[Finding] = []
+    for event in attempt.history:
+        late = [f for f in standing if f.severity != ERROR and f.code in LATENESS_CODES]
+        if event.kind == events.FINDING and event.finding is not None:
+            standing.append(event.finding)
+        elif event.kind == events.RECOVERED and late:
+            standing.remove(next((f for f in late if _is_about(event, f)), late[0]))
+    return run.distinct(standing)
+
+
+def _is_about(recovery: events.Event, warning: Finding) -> bool:
+    return recovery.message.startswith(f"{name_ranks(warning.culprit_ranks)} ")
+
+
+def _may_start_again(attempt: Attempt) -> bool:
+    """Between two attempts there is no rank, but `ddpguard run` is still there."""
+    supervisor = attempt.description.supervisor
+    is_local = attempt.description.host == socket.gethostname()
+    return is_local and supervisor is not None and processes.is_alive(supervisor)

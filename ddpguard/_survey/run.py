@@ -1,0 +1,80 @@
+"""A run's findings: those given at the time, or else those that its records prove."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+from ddpguard._diagnose import engine, words
+from ddpguard._finding import ERROR, LATENESS_CODES, PROVEN, Finding
+from ddpguard._present.report import RankSummary, Report, summarise
+from ddpguard._record import events, folders
+from ddpguard._survey import attempts
+from ddpguard._survey.attempts import UNREACHABLE, Attempt
+
+NO_RANKS = "no process of this run is on record as setting up a process group"
+
+
+@dataclass
+class Run:
+    report: Report
+    attempts: list[Attempt]
+    shown: Attempt  # the one that gave the first finding, or else the last
+
+
+def load(paths: Sequence[str] = ()) -> Run:
+    found = attempts.find(paths)
+    return of_attempts(", ".join(found), list(map(folders.attempts_of_latest_run, found)))
+
+
+def of_attempts(name: str, runs: list[list[str]]) -> Run:
+    report = Report(name)
+    whole = attempts.read(runs, report.notes)
+    summaries: dict[int, RankSummary] = {}
+    found = [(finding, attempt) for attempt in whole for finding in _findings(attempt)]
+    for attempt in whole:
+        said = (e.message for e in attempt.history if e.kind in (events.NOTE, events.RECOVERED))
+        report.notes += dict.fromkeys(said)
+        for rank in attempt.ranks:
+            earlier = summaries[rank.rank].collectives if rank.rank in summaries else 0
+            summaries[rank.rank] = summarise(rank, earlier)
+            if rank.status.off:
+                report.notes.append(f"the guard was off on rank {rank.rank}: {rank.status.off}")
+    if not summaries:
+        report.notes.append(NO_RANKS)
+    report.findings = distinct([finding for finding, _ in found])
+    report.ranks = [summary for _, summary in sorted(summaries.items())]
+    sources = (attempt for finding, attempt in found if finding is report.findings[0])
+    return Run(report, whole, next(sources, latest(whole)))
+
+
+def latest(whole: list[Attempt]) -> Attempt:
+    return next((attempt for attempt in reversed(whole) if attempt.ranks), whole[-1])
+
+
+def distinct(findings: list[Finding]) -> list[Finding]:
+    """Each fault once, the errors first."""
+    alike = words.grouped(findings, lambda f: (f.code, tuple(f.culprit_ranks), f.severity))
+    failed = {key[:2] for key in alike if key[2] == ERROR}
+    kept = [same[0] for key, same in alike.items() if key[2] == ERROR or key[:2] not in failed]
+    return sorted(kept, key=lambda finding: finding.severity != ERROR)
+
+
+def _findings(attempt: Attempt) -> list[Finding]:
+    findings, causes = attempt.findings, attempt.causes
+    # A live verdict had the stacks of living processes to go by, and none of its own effects.
+    if not causes:
+        said = {finding.code for finding in findings}
+        was_cut_off = any(finding.severity == ERROR for finding in findings)
+        for verdict in engine.diagnose(attempt.job()):
+            finding = verdict.finding
+            is_cause = (
+                verdict.is_error
+                and finding.confidence == PROVEN
+                and finding.code not in LATENESS_CODES
+            )
+            is_effect = was_cut_off and (not is_cause or "SIGTERM" in finding.summary)
+            if verdict.ripe and not is_effect and (verdict.is_error or finding.code not in said):
+                findings.append(finding)
+                causes += [finding] if verdict.is_error else []
+    return [finding for finding in findings if not (causes and finding.code == UNREACHABLE)]
