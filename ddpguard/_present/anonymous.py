@@ -11,7 +11,8 @@ from typing import Any, Iterable, TypeVar
 T = TypeVar("T")
 
 _HOME = re.compile(
-    r"(?<![\w.])(?:(?:/[\w.-]+){0,4}?/(?:home\w?|homes|[uU]sers)/([\w.@-]*\w)|/root(?![\w-]))"
+    r"(?:(?<![\w./-])(?:/[\w.-]+)*?)?/(?:home\w?|[uU]sers)/(?![\w.-]*\.py\b)([\w.@-]*\w)"
+    r"|(?<![\w.])/root(?![\w-])"
 )
 _WORD = re.compile(r"<(?:host\d+|user)>|\w(?:[\w.-]*\w)?")
 _ADDRESS = re.compile(
@@ -34,9 +35,14 @@ class Anonymiser:
         self._domains = tuple({f".{host.partition('.')[2]}" for host in names if "." in host})
         # A message may name node18 when only node17 is on record.
         self._shapes = {_shape(host) for host in names}
-        self._numbered = [host.partition(".")[0] for host in names[:64] if re.search(r"\d", host)]
-        self._home = home.rstrip("/")
-        users = {os.path.basename(self._home), *_HOME.findall(job_folder)} - {"", "root"}
+        # A name that is no ordinary word is also sought inside others, as in log_node17.txt.
+        unusual = sorted((s for s in self._shapes if re.search("[#-]", s)), key=len, reverse=True)
+        either = "|".join(r"\d+".join(map(re.escape, shape.split("#"))) for shape in unusual)
+        self._embedded = re.compile(rf"(?<![a-z\d])(?:{either or '(?!)'})(?![a-z\d])", re.I)
+        home = home.rstrip("/")
+        self._folders = {job_folder: "."} if job_folder.count("/") > 1 else {}
+        self._folders.update({home: "~"} if home else {})
+        users = {os.path.basename(home), *_HOME.findall(job_folder)} - {"", "root"}
         self._users = sorted(users)
 
     def record(self, record: T) -> T:
@@ -53,8 +59,8 @@ class Anonymiser:
         return copy
 
     def text(self, text: str) -> str:
-        if self._home:
-            text = re.sub(rf"(?<![\w.]){re.escape(self._home)}(?![\w-])", "~", text)
+        for folder, short in self._folders.items():
+            text = re.sub(rf"(?<![\w.]){re.escape(folder)}(?![\w-])", short, text)
         text = _HOME.sub("~", text)
         for user in self._users:  # as in /scratch/NAME
             text = re.sub(rf"(?<=/){re.escape(user)}(?![\w-])", "<user>", text)
@@ -70,10 +76,7 @@ class Anonymiser:
             return self._alias(word)
         if _shape(word) in self._shapes and not word.endswith(".py"):
             return self._alias(word)
-        for host in self._numbered:  # as in log-node17.txt
-            pattern = rf"(?<![a-z\d]){re.escape(host)}(?![a-z\d])"
-            word = re.sub(pattern, self._alias(host), word, flags=re.IGNORECASE)
-        return word
+        return self._embedded.sub(lambda inner: self._alias(inner[0]), word)
 
     def _alias(self, host: str) -> str:
         if host in _HARMLESS:

@@ -99,8 +99,7 @@ class SourceLine:
     number: int
     depth: int
     text: str
-    marks: list[str] = field(default_factory=list)  # who is on this line
-    is_culprit: bool = False
+    marks: dict[str, bool] = field(default_factory=dict)  # the ranks here, and if they are culprits
 
 
 @dataclass

@@ -19,31 +19,50 @@ class _Target(NamedTuple):
     reason: str = ""  # empty: what those ranks are doing is the reason
 
 
+class _Edge(NamedTuple):
+    waiters: list[Spot]
+    target: _Target
+
+
 def arrows(scene: Scene) -> Selection[Arrow]:
     """Waits for a culprit come first, then those for a rank that does not wait itself."""
     targets = _targets(scene)
-    places = {target: place for place, target in enumerate(dict.fromkeys(targets.values()))}
-    alike = words.grouped(
-        targets, lambda spot: (places[targets[spot]], _call(spot), words.line_key(spot.site))
-    )
+    alike = words.grouped(targets, lambda spot: (targets[spot], _whereabouts(spot)))
+    edges = [_Edge(spots, target) for (target, _), spots in alike.items()]
+    if len(edges) > _MOST_ARROWS:
+        edges = _across_groups(scene, edges)
 
-    def remoteness(spots: list[Spot]) -> tuple[bool, ...]:
-        ranks = targets[spots[0]].ranks
-        is_culprit = any(spot.is_culprit for spot in spots)
+    def remoteness(edge: _Edge) -> tuple[bool, ...]:
+        ranks, is_culprit = edge.target.ranks, any(spot.is_culprit for spot in edge.waiters)
         return scene.culprits.isdisjoint(ranks), not is_culprit, scene.awaited.isdisjoint(ranks)
 
-    ordered = sorted(alike.values(), key=remoteness)
-    shown = [_arrow(scene, spots, targets[spots[0]]) for spots in ordered[:_MOST_ARROWS]]
-    hidden = ordered[_MOST_ARROWS:]
-    names = name_ranks(spot.number for spots in hidden for spot in spots)
-    rest = f"Not shown: {counted(len(hidden), 'more wait')}, of {names}."
-    return Selection(shown, rest if hidden else "")
+    edges.sort(key=remoteness)
+    hidden = edges[_MOST_ARROWS:]
+    names = name_ranks(spot.number for edge in hidden for spot in edge.waiters)
+    rest = f"Not shown: {counted(len(hidden), 'more wait')}, of {names}." if hidden else ""
+    return Selection([_arrow(scene, *edge) for edge in edges[:_MOST_ARROWS]], rest)
+
+
+def _across_groups(scene: Scene, edges: list[_Edge]) -> list[_Edge]:
+    """Joins the waits that, each in its own group, are for ranks that are alike."""
+    kinds = {n: (spot.is_culprit, _whereabouts(spot)) for n, spot in scene.spots.items()}
+
+    def likeness(edge: _Edge) -> tuple[object, ...]:
+        awaited = frozenset(map(kinds.get, edge.target.ranks))
+        return kinds[edge.waiters[0].number], awaited, edge.target.reason
+
+    joined = []
+    for same in words.grouped(edges, likeness).values():
+        ranks = tuple(sorted(set().union(*(edge.target.ranks for edge in same))))
+        waiters = [spot for edge in same for spot in edge.waiters]
+        joined.append(_Edge(waiters, _Target(ranks, same[0].target.reason)))
+    return joined
 
 
 def _targets(scene: Scene) -> dict[Spot, _Target]:
     targets, known = {}, {}
     for spot in scene.spots.values():
-        if spot.wait is not None:
+        if spot.wait is not None and not _was_lost(scene, spot):
             key = spot.wait.meeting, spot.wait.call.signature.contract
             if key not in known:
                 known[key] = _target(scene, spot.wait)
@@ -56,6 +75,13 @@ def _targets(scene: Scene) -> dict[Spot, _Target]:
         reason = "not on record as having begun set-up" if missing else "every rank has begun it"
         targets.update(dict.fromkeys(setting_up, _Target(missing, reason)))
     return targets
+
+
+def _was_lost(scene: Scene, spot: Spot) -> bool:
+    """It died or froze inside a call that it had no reason to wait in."""
+    is_held = spot.wait is not None and bool(spot.wait.meeting.absent or spot.wait.meeting.unknown)
+    is_gone = spot.is_culprit and spot.rank.process != view.RUNNING
+    return is_gone and not is_held and scene.disagreement is None
 
 
 def _is_setting_up(spot: Spot) -> bool:
@@ -76,21 +102,19 @@ def _target(scene: Scene, wait: Wait) -> _Target:
         return _Target(meeting.absent)
     if meeting.unknown:
         return _Target(meeting.unknown, "not on record here")
-    lost = tuple(
-        number
-        for number in partners(wait)
-        if number in scene.culprits and scene.spots[number].rank.process != view.RUNNING
-    )
-    is_other = lost and not scene.spots[wait.rank.rank].is_culprit
-    return _Target(lost) if is_other else _Target((), "every member has made the call")
+    inside = (scene.spots[number] for number in partners(wait) if number in scene.spots)
+    lost = tuple(spot.number for spot in inside if _was_lost(scene, spot))
+    return _Target(lost, "" if lost else "every member has made the call")
 
 
 def _call(spot: Spot) -> str:
     return call_name(spot.wait.call) if spot.wait else "init_process_group"
 
 
-def _doing(spot: Spot) -> str:
-    what = f"waits in {_call(spot)}" if spot.wait else spot.phase
+def _whereabouts(spot: Spot) -> str:
+    what = f"in {_call(spot)}" if spot.wait else spot.phase
+    if spot.wait and spot.is_culprit and spot.rank.process != view.RUNNING:
+        what = f"{spot.phase}, {what}"
     return f"{what} at {words.place(spot.site)}" if spot.site.frames else what
 
 
@@ -99,7 +123,7 @@ def _arrow(scene: Scene, spots: list[Spot], target: _Target) -> Arrow:
     reasons = (
         [target.reason]
         if target.reason
-        else list(dict.fromkeys(_doing(scene.spots[number]) for number in target.ranks))
+        else list(dict.fromkeys(_whereabouts(scene.spots[number]) for number in target.ranks))
     )
     any_of = "any of " if first.wait and first.wait.meeting.any_will_do and target.ranks[1:] else ""
     return Arrow(

@@ -27,8 +27,7 @@ def excerpts(scene: Scene) -> list[Excerpt]:
         line = lines.setdefault(frame.line, SourceLine(frame.line, len(around), frame.text))
         mark = name_ranks(at.ranks)
         if not at.caller and mark not in line.marks and len(line.marks) < _MOST_MARKS:
-            line.marks.append(mark)
-            line.is_culprit |= bool(at.ranks) and scene.culprits.issuperset(at.ranks)
+            line.marks[mark] = bool(at.ranks) and scene.culprits.issuperset(at.ranks)
     return [
         Excerpt(scene.path(file), function, [line for _, line in sorted(lines.items())])
         for (file, function), lines in list(functions.items())[:_MOST_EXCERPTS]
@@ -52,4 +51,5 @@ def _recorded_frames(scene: Scene) -> dict[tuple[str, int], Frame]:
         own += [status.rendezvous.site] if status.rendezvous else []
         sites.update((id(site), site) for site in own)
     frames = (frame for site in sites.values() for frame in words.user_frames(site))
-    return {(frame.file, frame.line): frame for frame in frames if frame.text}
+    fullest_last = sorted(frames, key=lambda frame: len(frame.blocks))
+    return {(frame.file, frame.line): frame for frame in fullest_last if frame.text}

@@ -99,21 +99,24 @@ def _call_likeness(call: Call, twins: dict[str, int]) -> tuple[object, ...]:
 def _lane(alike: list[Spot], windows: list[_Window]) -> Lane:
     first = alike[0]
     columns = zip(*(window.calls for window in windows))
-    *before, focus, after = (_cell([c for c in calls if c]) for calls in columns)
+    *before, focus, after = (
+        _cell([call for call in calls if call], is_focus=index == _CALLS_BEFORE)
+        for index, calls in enumerate(columns)
+    )
     place = words.place(first.site) if first.site.frames else ""
     frame = innermost(first.site)
     return Lane(
         ranks=name_ranks(numbers(alike)),
         is_culprit=first.is_culprit,
-        phase=words.listed(list(dict.fromkeys(spot.phase for spot in alike)), 2) if focus else "",
+        phase=words.listed(list(dict.fromkeys(spot.phase for spot in alike)), 2),
         before=before,
-        focus=focus or Cell(first.phase, picture.ABSENT, frame.text if frame else "", place),
+        focus=focus or Cell("no call", picture.ABSENT, frame.text if frame else "", place),
         after=after,
         later_calls=min(window.later_calls for window in windows),
     )
 
 
-def _cell(calls: list[Call]) -> Cell | None:
+def _cell(calls: list[Call], is_focus: bool) -> Cell | None:
     if not calls:
         return None
     call, channel = calls[0], calls[0].channel
@@ -123,7 +126,7 @@ def _cell(calls: list[Call]) -> Cell | None:
     elif channel.group == "0":
         group = ""
     else:
-        group = f"group {channel.group}: {name_ranks(channel.members)}"
+        group = f"group {channel.group}" + (f": {name_ranks(channel.members)}" if is_focus else "")
     name, detail = call_name(call), words.doing(call)
     if detail.startswith(f"{name}(") and detail.endswith(")"):
         detail = detail[len(name) + 1 : -1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Callable, Hashable, Iterable, Sequence
 
 from ddpguard._diagnose import disagreements, endings, losses, words
@@ -57,10 +57,11 @@ class Scene:
         self.waits = Waits(job)
         self.culprits = set(self.finding.culprit_ranks if self.finding else ())
         failed = {wait.rank.rank: wait for wait in self.waits.failed}
+        cited = {(at.file, at.line): at.source for f in findings for at in f.locations if at.source}
         self.spots: dict[int, Spot] = {}
         for number, rank in sorted({**{r.rank: r for r in job.ranks}, **job.by_rank}.items()):
             wait = _holding(rank, self.waits.by_rank.get(number, []), failed.get(number))
-            site = _site(rank, wait)
+            site = _with_source(_site(rank, wait), cited)
             phase = _phase(rank, wait, site)
             self.spots[number] = Spot(rank, number in self.culprits, wait, site, phase)
 
@@ -121,7 +122,10 @@ def seconds_of(wait: Wait) -> float:
     failure = wait.rank.status.failure
     if wait.call.state == view.FAILED and failure is not None:
         return max(0.0, failure.at - wait.call.at)
-    return wait.seconds
+    death = wait.rank.death  # it may have come well after the last heartbeat
+    return wait.seconds + (
+        max(0.0, death.at - max(wait.rank.heartbeat, wait.call.at)) if death else 0
+    )
 
 
 def _holding(rank: Rank, waits: list[Wait], failed: Wait | None) -> Wait | None:
@@ -150,6 +154,14 @@ def _site(rank: Rank, wait: Wait | None) -> Site:
     if rank.backward is not None and rank.stacks.at < max((c.at for c in rank.calls), default=0):
         return rank.backward.site
     return losses.last_seen(rank)[0] or Site()
+
+
+def _with_source(site: Site, cited: dict[tuple[str, int], str]) -> Site:
+    """A trace from a signal handler has no source text, but a verdict may quote its lines."""
+    if all(frame.text or not frame.user for frame in site.frames):
+        return site
+    frames = (replace(f, text=f.text or cited.get((f.file, f.line), "")) for f in site.frames)
+    return replace(site, frames=tuple(frames))
 
 
 def _phase(rank: Rank, wait: Wait | None, site: Site) -> str:
