@@ -76,6 +76,10 @@ class Scene:
         absent = set().union(*(meeting.absent for meeting in meetings))
         return {number for number in absent if self.spots[number].wait is None}
 
+    @functools.cached_property
+    def _cited(self) -> set[int]:
+        return {n for at in self.finding.locations for n in at.ranks} if self.finding else set()
+
     def path(self, file: str) -> str:
         return short_path(file, self.folder)
 
@@ -89,16 +93,28 @@ class Scene:
         """Up to `most` classes of alike ranks, the suspects first; and words for the others."""
         spots = self.spots.values() if among is None else among
         classes = list(words.grouped(spots, lambda spot: (spot.is_culprit, key(spot))).values())
-        classes.sort(key=lambda c: (not c[0].is_culprit, self.awaited.isdisjoint(numbers(c))))
+        classes.sort(key=self._innocence)
         if len(classes) <= most:
             return classes, ""
         # The crowd shows what is normal, and the smallest classes what is not.
         crowd = max(reversed(classes), key=len)
         odd = [alike for alike in classes if alike is not crowd]
-        odd.sort(key=lambda c: (not c[0].is_culprit, self.awaited.isdisjoint(numbers(c)), len(c)))
+        odd.sort(
+            key=lambda alike: (
+                self._innocence(alike),
+                self._cited.isdisjoint(numbers(alike)),
+                len(alike),
+            )
+        )
         rest = odd[most - 1 :]
         names = name_ranks(spot.number for alike in rest for spot in alike)
-        return [*odd[: most - 1], crowd], f"Not shown: {names}, in {counted(len(rest), 'way')}."
+        return [
+            *odd[: most - 1],
+            crowd,
+        ], f"Not shown: {names}, of {counted(len(rest), 'more kind')}."
+
+    def _innocence(self, alike: list[Spot]) -> tuple[bool, bool]:
+        return not alike[0].is_culprit, self.awaited.isdisjoint(numbers(alike))
 
 
 def numbers(spots: Iterable[Spot]) -> list[int]:

@@ -1,5 +1,6 @@
 """`ddpguard report --html`, and the page's place in the run folder."""
 
+import dataclasses
 import os
 import random
 import re
@@ -16,7 +17,8 @@ from ddpguard._cli.main import main
 from ddpguard._monitor import scribe
 from ddpguard._present import html
 from ddpguard._present.log import Log
-from ddpguard._record import folders, layout
+from ddpguard._record import events, folders, layout
+from ddpguard._survey import saving
 
 
 def sections(page):
@@ -144,6 +146,21 @@ def test_the_users_own_report_is_neither_replaced_nor_removed(tmp_path):
     assert (run / "ddpguard-report.html").exists()
     folders.new_attempt(str(run), folders.describe_attempt())
     assert [path.read_text() for path in run.glob("*.html")] == ["mine"]
+
+
+@pytest.mark.parametrize(("hosts", "ranks"), [(3, "3 ranks on"), (9, "1 rank on")])
+def test_of_many_hosts_in_one_folder_each_reads_only_its_own(tmp_path, hosts, ranks):
+    run = stored_run(tmp_path)
+    first, joined = run / "attempt-1", events.Event(events.JOINED, job="job")
+    events.append(str(first), joined)
+    for number in range(1, hosts):
+        described = dataclasses.replace(folders.read_attempt(str(first)), host=f"host-{number}")
+        other = folders.new_attempt(str(run), described)
+        events.append(other, joined)
+        for path in first.glob(f"rank-{number}.*"):
+            shutil.move(str(path), other)
+    saving.leave_page(str(first))
+    assert ranks in (run / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_page_that_fails_costs_one_line(tmp_path, capsys):

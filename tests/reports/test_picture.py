@@ -180,6 +180,7 @@ def test_among_ranks_that_all_differ_the_culprit_is_kept_and_the_rest_are_named(
     ranks[150].raises()
     page = page_of(ranks)
     for part in (page.lanes, page.overview.activities, page.overview.stacks):
-        assert part.shown[0].ranks == "rank 150" and len(part.shown) <= 16
+        assert [row.ranks for row in part.shown[:2]] == ["rank 150", "rank 149"]
+        assert len(part.shown) <= 16
         assert part.rest.startswith("Not shown: ranks ")
     assert (page.seats[0].rank, page.times.shown[0].rank) == (150, 150)
