@@ -56,7 +56,23 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="a run folder, or one from each host (default: the latest run)",
     )
-    report.add_argument("--json", action="store_true", help="print JSON")
+    form = report.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument("--html", metavar="FILE", help="write one self-contained page")
+    form.add_argument(
+        "--markdown", action="store_true", help="print a short, anonymised version for an issue"
+    )
+
+    explain = commands.add_parser("explain", help="diagnose a job's log, or describe a code")
+    explain.add_argument(
+        "subjects", nargs="*", metavar="LOG|CODE", help="log files (default: standard input)"
+    )
+    explain.add_argument("--json", action="store_true", help="print JSON")
+
+    status = commands.add_parser("status", help="show what a running job's ranks are doing")
+    status.add_argument("folder", nargs="?", metavar="DIR", help="default: the latest run")
+    status.add_argument("--watch", action="store_true", help="refresh until the job ends")
+    status.add_argument("--stacks", action="store_true", help="add each rank's stack")
 
     patch = commands.add_parser("patch", help="add the guard to training scripts")
     patch.add_argument("files", nargs="+", metavar="FILE")
@@ -103,9 +119,17 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         return doctor.main(
             arguments.json, _settings.parse("warn_after", arguments.timeout, "--timeout")
         )
+    if arguments.action == "explain":
+        from ddpguard._cli import explain
+
+        return explain.main(arguments.subjects, arguments.json)
+    if arguments.action == "status":
+        from ddpguard._cli import status
+
+        return status.main(arguments.folder, arguments.watch, arguments.stacks)
     from ddpguard._cli import report
 
-    return report.main(arguments.folders, arguments.json)
+    return report.main(arguments.folders, arguments.json, arguments.html, arguments.markdown)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -12,29 +12,39 @@ def codes(job):
 
 @needs_torch(2, 3)
 def test_under_compile_and_mixed_precision_only_the_real_fault_is_found(jobs):
-    job = jobs.run(
-        """
+    source = """
         from torch._dynamo.utils import counters
+
+        class Net(nn.Linear):
+            def forward(self, batch):
+                return super().forward(batch) * 2
+
+        @torch.compile(backend="eager")
+        def both_passes(batch):
+            with torch.autocast("cpu", torch.float16):
+                loss = model(batch).float().pow(2).mean()
+            scaler.scale(loss).backward()
+
         rank = start()
-        model, optimizer = build(nn.Linear(4, 1))
-        compiled = torch.compile(model, backend="eager")
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
-        for number in range(40):
+        model, optimizer = build(torch.compile(Net(4, 1), backend="eager"))
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18)
+        for number in range(50):
             batch = torch.randn(4, 4)
             batch[0, 0] = float("inf") if (rank, number) == (0, 12) else 0
             optimizer.param_groups[0]["lr"] = 0.05 if rank and number > 20 else 0.01
-            with torch.autocast("cpu", torch.float16):
-                loss = compiled(batch).float().pow(2).mean()
             optimizer.zero_grad()
-            scaler.scale(loss).backward()
+            both_passes(batch)
             scaler.step(optimizer)
             scaler.update()
-        assert scaler.get_scale() < 2**18
-        assert (counters["stats"]["unique_graphs"], len(counters["graph_break"])) == (1, 0)
+        assert scaler.get_scale() < 2**16 and counters["stats"]["unique_graphs"]
+        breaks = sum(counters["graph_break"].values())
+        say(f"{counters['stats']} {breaks}")
+        result(torch.tensor([counters["stats"]["unique_graphs"], breaks]), *model.parameters())
         dist.barrier()
-        """
-    )
+    """
+    bare, job = jobs.run(source, mode="bare"), jobs.run(source)
     job.warning("replicas-diverged", [0, 1], "0.05")
+    assert job.results == bare.results != []
 
 
 def test_strict_stops_the_job(jobs):

@@ -25,7 +25,8 @@ def start(backend="gloo", **arguments):
 
 
 def build(net=None, **options):
-    net = net or nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+    if net is None:
+        net = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
     model = nn.parallel.DistributedDataParallel(net, **options)
     return model, torch.optim.SGD(model.parameters(), lr=0.01)
 
