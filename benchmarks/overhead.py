@@ -23,9 +23,9 @@ def paired(task):
     for _ in range(LAUNCHES):
         with contextlib.ExitStack() as stack:
             jobs = {name: stack.enter_context(Job(task, name, RANKS)) for name in VARIANTS}
-            jobs = {name: job for name, job in jobs.items() if job.read() and job.ask(15)}
+            jobs = {name: job for name, job in jobs.items() if job.read() and job.ask(10)}
             members = {name: job.processes() for name, job in jobs.items()}
-            count = int(TURN_SECONDS / statistics.median(jobs["unguarded"].ask(15)))
+            count = max(3, int(TURN_SECONDS / statistics.median(jobs["unguarded"].ask(5))))
             [process.suspend() for processes in members.values() for process in processes]
             for _ in range(ROUNDS):
                 for name in rng.sample(list(jobs), len(jobs)):
@@ -93,6 +93,7 @@ def latency():
 
 PARTS = {
     "step": lambda: paired("step"),
+    "large": lambda: paired("large"),
     "scalar": lambda: paired("scalar"),
     "start-up": start_up,
     "footprint": footprint,

@@ -33,9 +33,15 @@ def fault():
     dist.barrier() if dist.get_rank() else dist.broadcast(value, 1)
 
 
-def make_step():
-    width, rows = (2048, 4096) if ON_GPU else (256, 288)
-    layers = [m for _ in range(8) for m in (nn.Linear(width, width), nn.ReLU())]
+# Layers, their width, and the rows of a batch. "large" has 100 million parameters.
+if ON_GPU:
+    MODELS = {"step": (8, 2048, 4096), "large": (24, 2048, 4096)}
+else:
+    MODELS = {"step": (8, 256, 288), "large": (24, 2048, 8)}
+
+
+def make_step(depth, width, rows):
+    layers = [m for _ in range(depth) for m in (nn.Linear(width, width), nn.ReLU())]
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     batch = torch.randn(rows, width, device=device)
@@ -50,7 +56,7 @@ def make_step():
     return step
 
 
-task = make_step() if sys.argv[1] == "step" else globals()[sys.argv[1]]
+task = make_step(*MODELS[sys.argv[1]]) if sys.argv[1] in MODELS else globals()[sys.argv[1]]
 print(start_up, flush=True)
 for line in sys.stdin:
     times = []

@@ -38,7 +38,7 @@ class Pass:
         if torch_access.compiles_backward():
             nodes = []
         self.hooks = [node.register_hook(self._queue) for node in nodes if node is not None]
-        stream = replicas[0].state.stream(replicas[0].device.type)
+        stream = replicas[0].stream()
         if self.is_outermost and stream:
             recorder.flags |= view.IN_BACKWARD
             self._announce(layout.BACKWARD.pack(stream.number, self.site))

@@ -11,7 +11,7 @@ from typing import Any, Callable
 from ddpguard._capture import collectives, completion, devices, groups, sites, torch_access
 from ddpguard._capture.guard import guard, safely
 from ddpguard._capture.patching import before, patch
-from ddpguard._capture.recorder import Recorder, Ticket, encode
+from ddpguard._capture.recorder import Recorder, Stream, Ticket, encode
 from ddpguard._record import facts, view
 
 _MOST_TENSORS = 4000
@@ -31,6 +31,7 @@ class Replica:
         self.first_parameter = self.parameters[0]
         self.largest = max(parameter.numel() for _, parameter in parameters)
         self.device = parameters[0][1].device
+        self.device_type: str = self.device.type
         elements = sum(parameter.numel() for _, parameter in parameters)
         self.gradients = encode(view.Signature(view.DDP_GRADIENTS, elements=elements))
         self.python_hook = torch_access.has_python_comm_hook(ddp)
@@ -39,11 +40,15 @@ class Replica:
         self.reductions = 0
         self.buckets_settled = False
 
+    def stream(self) -> Stream | None:
+        return self.state.collectives.get(self.device_type) or self.state.stream(self.device_type)
+
     def begin(self, encoded: tuple[bytes, int], site: int = 0, lane: int = 0) -> Ticket | None:
-        stream = self.state.stream(self.device.type)
+        stream = self.stream()
         if stream is None:
             return None
-        return collectives.begin(self.state, stream, encoded, self.device, site=site, lane=lane)
+        device = self.device if stream.channel.queued else None
+        return collectives.begin(self.state, stream, encoded, device, site=site, lane=lane)
 
 
 replicas: dict[int, Replica] = {}  # by reducer, oldest first
@@ -55,6 +60,8 @@ def _replica(reducer: Any, ddp: Any = None) -> Replica | None:
     recorder, replica = guard.recorder, replicas.get(id(reducer))
     if recorder is None:
         return None
+    if replica is not None and replica.state.recorder is recorder:
+        return replica
     frame = sys._getframe(1)
     while replica is None and ddp is None and frame.f_back is not None:
         frame = frame.f_back
@@ -175,7 +182,7 @@ def _arm(reducer: Any, *_: Any) -> None:
         return
     if replica.armed:
         times = reducer.get_backward_stats()
-        stream = replica.state.stream(replica.device.type)
+        stream = replica.stream()
         if times != replica.ready_times and stream and guard.status.unused is None:
             guard.mark_opaque(stream.channel.family)  # a backward pass went unseen
         elif getattr(replica.ddp(), "training", False):

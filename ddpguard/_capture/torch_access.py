@@ -149,7 +149,8 @@ def compiles_backward() -> bool:
 
 
 def is_in_backward() -> bool:
-    return bool(getattr(torch()._C, "_current_graph_task_id", lambda: -1)() != -1)
+    current_task = getattr(sys.modules["torch._C"], "_current_graph_task_id", None)
+    return current_task is not None and current_task() != -1
 
 
 def after_this_backward(callback: Any) -> None:
@@ -194,6 +195,11 @@ def is_readable(value: Any) -> bool:
         and not (value.is_quantized or value.is_complex() or getattr(value, "is_nested", False))
         and value.numel() > 0
     )
+
+
+def is_cpu_scalar(value: Any) -> bool:
+    is_plain = type(value) is torch().Tensor and value.device.type == "cpu"
+    return is_plain and not value.dim() and not value.is_complex()
 
 
 def is_dense(tensor: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import signal
 import time
 
@@ -20,7 +21,7 @@ from ddpguard._monitor.scribe import Scribe
 from ddpguard._record import events, facts, layout, processes, sidecar, view
 from ddpguard._record.reader import RECENT_CALLS, record_stems
 
-_POLL, _LOOK_EVERY, _IDLE_LOOK_EVERY = 0.05, 0.25, 1.0
+_POLL, _CALM_POLL, _LOOK_EVERY, _IDLE_LOOK_EVERY = 0.05, 0.25, 0.25, 1.0
 _SUSPENDED_AFTER = 2.0
 _HOSTS_HEAR_WITHIN = 1.0
 _LONGEST_HOLD = 5.0  # of a rank that has asked for a verdict which is not ripe
@@ -37,7 +38,7 @@ class Monitor:
         self._members: dict[str, Member] = {}
         self._stopped: set[Member] = set()
         self._unreadable: set[str] = set()
-        self._looked_at = self._polled_at = self._moved_at = time.monotonic()
+        self._looked_at = self._polled_at = self._rested_at = self._moved_at = time.monotonic()
         self._totals: list[int] = []
         self._deep_totals: list[int] = []
         self._asked_at: float | None = None
@@ -62,11 +63,25 @@ class Monitor:
             if self._announcer.error is not None and not self._announcer.is_supervised:
                 self._scribe.note_error(self._attempt)
             self._polled_at = time.monotonic()
-            time.sleep(_POLL)
+            self._rest()
         self._cluster.close()
         self._announcer.catch_up()
         if self._has_failed and not self._announcer.is_supervised:
             self._scribe.finish(self._attempt, is_named=self._announcer.error is not None)
+
+    def _rest(self) -> None:
+        """Each waking takes a core from the job, so one in full flow gets fewer."""
+        files = [member.pidfd for member in self._members.values()]
+        is_calm = not self._is_urgent and self._moved_at >= self._rested_at
+        self._rested_at = time.monotonic()
+        has_all = None not in files and not any(m.end for m in self._members.values())
+        if is_calm and has_all and not self._cluster.is_active:
+            poller = select.poll()
+            for file in filter(None, files):
+                poller.register(file, select.POLLIN)  # the end of a process cuts the rest short
+            poller.poll(_CALM_POLL * 1000)
+        else:
+            time.sleep(_POLL)
 
     def _period(self) -> float:
         """While every rank is moving, only a silent mismatch could be found; that can wait."""

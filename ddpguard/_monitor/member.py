@@ -77,17 +77,17 @@ class Member:
         self.process = self.reader.identity.process
         self.end: events.Event | None = None
         self.resumed_at = 0.0
-        self._pidfd = _open_pidfd(self.process.pid)
+        self.pidfd = _open_pidfd(self.process.pid)
         self._counter = _oom_counter(self.process.pid)
         self._kills = oom_kills(self._counter)
         self._dumps = Dumps(self.process, stem)
 
     def _wait_status(self) -> int | None:
         status = processes.zombie_wait_status(self.process)
-        if status is None and self._pidfd is not None:
+        if status is None and self.pidfd is not None:
             info = bytearray(struct.pack("<Q", _PIDFD_INFO_EXIT).ljust(_PIDFD_INFO_SIZE, b"\0"))
             with contextlib.suppress(OSError):
-                fcntl.ioctl(self._pidfd, _PIDFD_GET_INFO, info)
+                fcntl.ioctl(self.pidfd, _PIDFD_GET_INFO, info)
                 if struct.unpack_from("<Q", info)[0] & _PIDFD_INFO_EXIT:
                     return int(struct.unpack_from("<i", info, 60)[0])
         return status

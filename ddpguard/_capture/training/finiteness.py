@@ -28,12 +28,13 @@ class Losses:
         self._site: Site | None = None
 
     def note(self, loss: Any, inputs: batches.Inputs | None, update: int, step: int) -> None:
-        if not torch_access.is_readable(loss):
-            return
-        if not loss.is_cuda and loss.numel() == 1 and math.isfinite(loss.item()):
+        if torch_access.is_cpu_scalar(loss) and math.isfinite(loss.item()):
             if self.bad:
                 self.forget_before(update)
-            return
+        elif torch_access.is_readable(loss):
+            self._sum(loss, inputs, update, step)
+
+    def _sum(self, loss: Any, inputs: batches.Inputs | None, update: int, step: int) -> None:
         if self._sums and self._sums[0].device != loss.device:
             self.flush()
         named = batches.tensors_of(inputs) if inputs else []

@@ -18,7 +18,8 @@ from ddpguard._capture.training.weights import Track
 from ddpguard._record.training import Feed, Sample, Weights
 
 _EXTRA_CHECKS = 8  # for non-finite weights, between two samples
-_LONG_ALONE, _PROBED, _MOST_UNOWNED_SETS = 16, 64, 3
+_LONG_ALONE, _MOST_UNOWNED_SETS = 16, 3
+_SMALL, _PROBED = 1 << 16, 64  # elements
 
 
 class Model:
@@ -41,24 +42,28 @@ class Model:
         self._position = self._update = self._alone = self._checks = 0
         self._bypassed = self._unsynced = 0
         self._open = ""  # how the update so far went without a reduction, if it did
+        self._probed: list[Any] = []
         self._probe: Any = None
         self._is_suspect = self._must_sample = self._has_joined = False
         weakref.finalize(replica.ddp(), setattr, self, "inputs", None).atexit = False
 
     def _gradients(self) -> object:
+        """Changes whenever they do. The first parameter stands for all, or else the last."""
         first, last = self.parameters[0](), self.parameters[-1]()
-        if first is None or last is None or (first.grad is None and last.grad is None):
+        if first is None or last is None:
             return None
-        return torch_access.gradient_version(first), torch_access.gradient_version(last)
+        return torch_access.gradient_version(first) or torch_access.gradient_version(last)
 
     def _calls(self) -> int:
-        stream = self.replica.python_hook and self.replica.state.stream(self.replica.device.type)
+        stream = self.replica.stream()
         return stream.position if stream else 0
 
     def before_backward(self) -> None:
         self._has_joined |= self.replica.reductions != self.reductions
         self.reductions = self.replica.reductions
-        self._before, self._position = self._gradients(), self._calls()
+        self._before = self._gradients()
+        if self.replica.python_hook:
+            self._position = self._calls()
 
     def after_backward(self, loss: Any) -> bool:
         """Whether it ended in a reduction."""
@@ -96,9 +101,6 @@ class Model:
         return begins_update and is_steady and history.is_due(self._alone)
 
     def _look(self, inputs: batches.Inputs | None, is_reduced: bool, begins_update: bool) -> None:
-        first, last = self.parameters[0](), self.parameters[-1]()
-        if torch_access.is_readable(first) and torch_access.is_readable(last):
-            self._keep_probe(first, last)
         if self._is_due(is_reduced, begins_update):
             self._must_sample = self._is_suspect = False
             self._checks = 0
@@ -108,13 +110,16 @@ class Model:
             self._is_suspect, self._checks = False, self._checks + 1
             with torch_access.torch().no_grad():
                 self._track.check_finite(self._tensors(), self.step, self._update)
+        # Any pass may be the last, and later changes, such as copying in an average, are no fault.
+        if self._probed:
+            self._probe = torch_access.torch().cat(self._probed)
 
-    def _keep_probe(self, first: Any, last: Any) -> None:
-        """Any pass may be the last. Later changes, such as copying in an average, are no fault."""
-        views = [fingerprints.spread(first.detach(), _PROBED)]
-        if first.device == last.device and first.dtype == last.dtype:
-            views.append(fingerprints.spread(last.detach(), _PROBED))
-        self._probe = torch_access.torch().cat(views)
+    def _choose_probed(self, tensors: list[Any]) -> None:
+        """Small ones, since a view keeps its tensor's memory if the script replaces that."""
+        small = [t for t in tensors if torch_access.is_readable(t) and t.numel() <= _SMALL]
+        alike = [t for t in small if (t.device, t.dtype) == (small[0].device, small[0].dtype)]
+        dense = list(filter(torch_access.is_dense, alike))
+        self._probed = [fingerprints.spread(t.detach(), _PROBED) for t in dense[:1] + dense[-1:]]
 
     def _suspect(self) -> None:
         self._is_suspect = self._track.record.spoilt is None
@@ -128,9 +133,10 @@ class Model:
         return Sample(self.reductions, self._alone, self.step, settings=optimizers.describe(chosen))
 
     def _sample(self, inputs: batches.Inputs | None) -> None:
-        moment = self._moment()
+        moment, owned = self._moment(), self._tensors()
         self._losses.flush()
-        self._track.sample(self._tensors(), moment, self._update)
+        self._choose_probed(owned)
+        self._track.sample(owned, moment, self._update)
         bare = dataclasses.replace(moment, settings="")
         for track, tensors in self._unowned.values():
             track.sample(tensors(), bare, self._update)

@@ -8,7 +8,7 @@ import time
 import weakref
 from typing import Any
 
-from ddpguard._capture import ddp, signatures, torch_access
+from ddpguard._capture import ddp, torch_access
 from ddpguard._capture.guard import guard
 from ddpguard._capture.recorder import Recorder
 from ddpguard._capture.training import optimizers
@@ -49,8 +49,8 @@ class State:
         self._is_urgent |= is_urgent
 
     def model_of(self, replica: ddp.Replica) -> Model | None:
-        is_ours = replica.state.recorder is self.recorder
-        if replica not in self._seen and is_ours and replica.ddp() is not None:
+        is_new = replica not in self.models and replica not in self._seen
+        if is_new and replica.state.recorder is self.recorder and replica.ddp() is not None:
             self._seen.add(replica)
             self._adopt(replica)
         return self.models.get(replica)
@@ -92,7 +92,7 @@ class State:
     def after_backward(self, models: list[Model], roots: Any) -> None:
         if self.samplers.open:
             self.samplers.after_backward()
-        loss = next(iter(signatures.flatten(roots)), None)
+        loss = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
         for model in models:
             if model.after_backward(loss):
                 self._time(model)
@@ -103,8 +103,8 @@ class State:
             self._paced = model
             self.stopwatch = Stopwatch(replica.state.recorder, self.readings, self.note_change)
         if self._paced is model and self.stopwatch is not None:
-            stream = replica.state.stream(replica.device.type)
-            is_queued = stream and stream.channel.queued and replica.device.type == "cuda"
+            stream = replica.device_type == "cuda" and replica.stream()
+            is_queued = stream and stream.channel.queued
             device = replica.device.index if is_queued else -1
             self.stopwatch.after_reduction(model.reductions, model.step, device)
 
