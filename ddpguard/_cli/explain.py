@@ -1,0 +1,150 @@
+"""`ddpguard explain`: what a log shows, or what a code means."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import difflib
+import io
+import json
+import os
+import re
+import stat
+import sys
+import time
+from typing import Any, Iterator, Sequence
+
+from ddpguard._explain import diagnosis, manual, source
+from ddpguard._explain.clue import ranks_of
+from ddpguard._explain.job import Job, assemble
+from ddpguard._explain.scanner import Scanner
+from ddpguard._explain.source import LogError
+from ddpguard._finding import CODES
+from ddpguard._present import text
+from ddpguard._present.report import SCHEMA
+
+_STDIN = "-"
+_QUIET_SECONDS = 1.0
+_NOTHING_KNOWN = (
+    "no known failure in this log; if the job hangs in silence, run it under `ddpguard run`"
+)
+
+
+def _missing(subject: str) -> str:
+    if re.fullmatch(r"[\w\[\] -]+", subject):
+        close = difflib.get_close_matches(subject.lower(), sorted(CODES), 1)
+        hint = f"; did you mean `{close[0]}`?" if close else ""
+        return f"{subject} is neither a file nor a code{hint}"
+    return f"cannot read {subject}: no such file"
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[io.BufferedReader]:
+    if path == _STDIN and (sys.stdin is None or sys.stdin.isatty()):
+        raise LogError("name a log or a code, or pipe a log in: `ddpguard explain train.log`")
+    try:
+        with open(
+            sys.stdin.fileno() if path == _STDIN else path, "rb", closefd=path != _STDIN
+        ) as stream:
+            yield stream
+    except FileNotFoundError:
+        raise LogError(_missing(path)) from None
+    except IsADirectoryError:
+        example = os.path.join(path, "*.log")
+        raise LogError(
+            f"{path} is a folder; name its logs, as in {example}, or use `ddpguard report` for a run's folder"
+        ) from None
+    except OSError as error:
+        raise LogError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _with_progress(
+    blocks: Iterator[str], stream: io.BufferedReader, name: str, start: float
+) -> Iterator[str]:
+    done = 0
+    for block in blocks:
+        yield block
+        done += len(block)
+        if sys.stderr.isatty() and time.monotonic() - start > _QUIET_SECONDS:
+            break
+    else:
+        return
+    from rich import progress
+    from rich.console import Console
+
+    status = os.fstat(stream.fileno())
+    size = status.st_size if stat.S_ISREG(status.st_mode) else None
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(text.plain(name), total=size)
+        for block in blocks:
+            done += len(block)
+            bar.update(task, completed=stream.tell() if size else done)
+            yield block
+
+
+def _ranks(job: Job) -> list[dict[str, Any]]:
+    """A log counts collectives only where the watchdog prints a sequence number."""
+    counts = dict.fromkeys(ranks_of(job.clues), 0)
+    for clue in job.clues:
+        count = clue.number("queued") or (clue.number("number") if "op" in clue.fields else 0)
+        if clue.rank is not None and count:
+            counts[clue.rank] = max(counts[clue.rank], count)
+    return [{"rank": rank, "collectives": count, "guard": "off"} for rank, count in counts.items()]
+
+
+def _explain_logs(paths: Sequence[str], as_json: bool) -> str:
+    scanner, start = Scanner(), time.monotonic()
+    for path in dict.fromkeys(paths):
+        name = "stdin" if path == _STDIN else path
+        with _opened(path) as stream:
+            scanner.read(name, _with_progress(source.blocks(stream, name), stream, name, start))
+    job = assemble(scanner.clues)
+    result = diagnosis.diagnose(job)
+    if scanner.skipped_repeats:
+        result.notes.append(
+            "a message came thousands of times; only its first and last repeats were read"
+        )
+    if not result.findings:
+        result.notes.append(_NOTHING_KNOWN)
+    if as_json:
+        return json.dumps(
+            {"schema": SCHEMA, **dataclasses.asdict(result), "ranks": _ranks(job)}, indent=2
+        )
+    colour = text.wants_colour(sys.stdout)
+    parts = [
+        f"{text.render(finding, colour=colour)}\n"
+        f"  confidence: {finding.confidence}; more in `ddpguard explain {finding.code}`"
+        for finding in result.findings
+    ]
+    notes = [f"note: {text.plain(note)}" for note in result.notes]
+    rest = notes if result.findings else ["no findings", *(f"  {note}" for note in notes)]
+    return "\n\n".join(filter(None, [*parts, "\n".join(rest)]))
+
+
+def _code(subject: str) -> str | None:
+    """Also as it is printed, `error[deadlock]`. A file of that name comes first."""
+    code = re.sub(r"^(?:error|warning)\[(.*)\]:?$", r"\1", subject).lower().replace("_", "-")
+    return code if code in CODES and not os.path.isfile(subject) else None
+
+
+def main(subjects: Sequence[str], as_json: bool) -> int:
+    codes = [code for code in map(_code, subjects) if code]
+    if not codes:
+        output = _explain_logs(subjects or [_STDIN], as_json)
+    elif len(subjects) > 1:
+        raise LogError("give either logs or one code")
+    elif as_json:
+        output = json.dumps(
+            {"schema": SCHEMA, **dataclasses.asdict(manual.PAGES[codes[0]])}, indent=2
+        )
+    else:
+        output = manual.as_text(codes[0])
+    encoding = sys.stdout.encoding or "utf-8"
+    print(output.encode(encoding, "backslashreplace").decode(encoding))
+    return 0

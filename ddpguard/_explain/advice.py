@@ -1,0 +1,60 @@
+"""Next steps that several messages share, in the live guard's words."""
+
+GUARD = "run the job under `ddpguard run`"
+SAME_CALLS = (
+    "every rank must make the same calls in the same order; make this one on all or on none"
+)
+SAME_SIZE = (
+    "pass the same number of elements on every rank: pad to a common size, or use all_gather_object"
+)
+FIND_MISMATCH = f"{SAME_CALLS}; to see each rank's line, {GUARD}"
+SAME_MODEL = (
+    "build the same model on every rank: take sizes from the configuration or from rank 0, "
+    "not from a rank's own data, and do not create layers from a set"
+)
+LATE_RANK = (
+    f"{GUARD} to see the late rank's stack; if its work is meant to be slow, "
+    "give the process group a timeout to match"
+)
+FIRST_CALL = (
+    "try NCCL_P2P_DISABLE=1, and if that helps turn off ACS/IOMMU; between hosts set "
+    "NCCL_SOCKET_IFNAME to an interface that all reach; NCCL_DEBUG=INFO shows its choices"
+)
+LATER_CALL = (
+    "look for a failed link, switch or GPU (`dmesg`, Xid errors), or a kernel that never ends"
+)
+INTERFACE = "set GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME to an interface that all ranks reach"
+MASTER = (
+    "check that MASTER_ADDR names rank 0's host, that rank 0 was started, and that the port is open"
+)
+ALL_RANKS = "start every rank with the same master address and port, or lower the world size"
+OTHER_LOGS = f"read the other ranks' and hosts' logs together with this one, or {GUARD}"
+LOCAL_RANK = (
+    "read the LOCAL_RANK variable: add_argument('--local_rank', '--local-rank', type=int, "
+    "default=int(os.environ.get('LOCAL_RANK', -1)))"
+)
+OWN_DEVICE = (
+    "give each rank its own GPU: call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) first, "
+    "and use that device; start no more ranks than there are GPUs"
+)
+MORE_DEVICES = (
+    "start fewer ranks on this host, or make more GPUs visible (CUDA_VISIBLE_DEVICES, "
+    "docker --gpus, SLURM --gres); if each task is bound to one GPU, use cuda:0"
+)
+SPAWN = "start the processes with the 'spawn' method or with torchrun, or touch CUDA only after the fork"
+SHM = "docker: --shm-size=8g or --ipc=host; Kubernetes: mount an emptyDir with medium Memory there"
+HOST_MEMORY = (
+    "look for the out-of-memory killer (`dmesg`) or a scheduler's limit; if it is memory, "
+    "use fewer DataLoader workers or a smaller cache"
+)
+GPU_MEMORY = "lower the batch size or the sequence length, or free the GPU of other processes"
+FIND_KERNEL = "run again with CUDA_LAUNCH_BLOCKING=1 to get the true line; check indices and labels"
+TORCHRUN = "start the script with `torchrun --nproc_per_node=N`, which sets the variables"
+FREE_PORT = (
+    "choose another MASTER_PORT (torchrun: --master_port, or --standalone), or end that process"
+)
+UNUSED = (
+    "pass find_unused_parameters=True to DDP; or freeze these parameters before wrapping, "
+    "or add 0 times their output to the loss"
+)
+SAME_GROUPS = "call new_group on every rank, members or not, for every group and in one order"

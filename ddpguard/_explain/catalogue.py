@@ -1,0 +1,24 @@
+"""Every known message. Of two that match at one place, the earlier entry wins."""
+
+from ddpguard._explain import known_collectives, known_devices, known_launchers, known_setup
+from ddpguard._explain.signature import Role, Signature
+
+SIGNATURES = (
+    *known_devices.SIGNATURES,
+    *known_setup.SIGNATURES,
+    *known_collectives.SIGNATURES,
+    *known_launchers.SIGNATURES,
+)
+# Stands for an exception that no entry knows.
+EXCEPTION = Signature(
+    "exception",
+    Role.CAUSE,
+    "",
+    code="rank-raised",
+    summary="{who} raised {exception}",
+    fix="fix this exception; the other ranks cannot go on without this one",
+    proves=True,
+    blames_speaker=True,
+    recoverable=True,
+)
+ORDER = {signature.name: index for index, signature in enumerate((*SIGNATURES, EXCEPTION))}

@@ -1,0 +1,143 @@
+"""Findings from messages that name a fault by themselves."""
+
+from __future__ import annotations
+
+import re
+
+from ddpguard._explain import advice
+from ddpguard._explain.catalogue import EXCEPTION
+from ddpguard._explain.clue import Clue, likely, locate, ranks_of, who
+from ddpguard._explain.job import Job
+from ddpguard._explain.signature import Role
+from ddpguard._finding import PROVEN, Finding
+from ddpguard._ranks import name_ranks
+
+_MOST_QUOTES = 3
+# Such an exception may be another rank's fault, in words that the catalogue lacks.
+_COMMUNICATION = re.compile(
+    r"(?i)nccl|gloo|c10d|store|socket|connect|peer|pipe|time.?out|timed out|signal|Dist\w+Error|ray\."
+    r"|torch.distributed|CUDA|cublas|cudnn"
+)
+
+
+def _failed_with_exception(job: Job, log: str) -> list[int]:
+    return ranks_of(e for e in job.own_exits() if e.log == log and e.number("status") == 1)
+
+
+def _speakers(job: Job, alike: list[Clue]) -> list[int]:
+    """Old torch marks no lines; if nothing else was raised, the launcher tells whose they were."""
+    if ranks := ranks_of(alike):
+        return ranks
+    first = alike[0]
+    raised = [c for c in job.clues if c.exception and c.log == first.log and c.role < Role.ECHO]
+    is_alone = first.exception and all(c.signature.code == first.signature.code for c in raised)
+    return _failed_with_exception(job, first.log) if is_alone else []
+
+
+def _is_proof(job: Job, alike: list[Clue]) -> bool:
+    first = alike[0]
+    if not first.signature.proves or any(other.precedes(first) for other in job.having(Role.WAIT)):
+        return False
+    failure = job.first_failure()
+    if first.signature.code != "rank-raised":
+        has_ended = failure is not None or first.speaker.rank is not None or bool(first.frames)
+        return has_ended and not (first.goes_on and failure is None)
+    trace = first.exception + " ".join(frame.file for frame in first.frames[:1])
+    if first.signature is EXCEPTION and _COMMUNICATION.search(trace):
+        return False
+    # Only torch's hook for uncaught exceptions marks a traceback with the global rank.
+    is_uncaught = all(
+        c.frames and c.speaker.rank is not None and not c.speaker.is_local for c in alike
+    )
+    has_failed = set(ranks_of(alike)) & set(_failed_with_exception(job, first.log))
+    return is_uncaught and bool(has_failed)
+
+
+def _refine_barrier(finding: Finding, clue: Clue) -> None:
+    joined, world = int(clue.fields["joined"]), int(clue.fields["world"])
+    if joined > world:
+        finding.code = "world-size-mismatch"
+        finding.summary = f"{joined} processes arrived at the store, but the world size is {world}"
+        finding.evidence.append("a restart, or another job on the same port, has this effect too")
+        finding.fix = (
+            "give every rank the same WORLD_SIZE: the number of processes on all hosts together; "
+            "give each job its own MASTER_PORT"
+        )
+    elif clue.fields["key"] not in ("", "1"):
+        finding.code = "group-mismatch"
+        finding.summary = f"only {joined} of {world} ranks made a `new_group` call"
+        finding.fix = advice.SAME_GROUPS
+
+
+def _refine_device(finding: Finding, job: Job, alike: list[Clue]) -> None:
+    first = alike[0]
+    if first.name == "duplicate-gpu":
+        finding.culprit_ranks = sorted({int(c.fields[k]) for c in alike for k in ("one", "other")})
+        return
+    placed = job.named("placement")
+    if len(ranks_of(placed)) > 1 and len({clue.fields["device"] for clue in placed}) == 1:
+        finding.culprit_ranks = ranks_of(placed)
+        finding.summary = (
+            f"{name_ranks(finding.culprit_ranks)} all use the same GPU "
+            f"(cuda:{placed[0].fields['device']})"
+        )
+        finding.evidence[-1:] = [clue.quoted for clue in placed[:2]]
+    elif job.world < 2 and len(alike) < 2 and not job.having(Role.EXIT, Role.ECHO):
+        is_full = first.name == "context-memory"
+        finding.code = "device-memory-low" if is_full else "rank-raised"
+        finding.summary = f"{who(alike)} could not start on its GPU"
+        finding.fix = (
+            "see who holds it with `nvidia-smi`; ranks of an earlier job may still be alive"
+        )
+        finding.evidence[-1] = "if this is one of several ranks, check that each has its own GPU"
+
+
+def explain(job: Job, alike: list[Clue], may_prove: bool) -> Finding:
+    """`alike` are the clues of one fault, the most telling first."""
+    first, signature = alike[0], alike[0].signature
+    speakers = _speakers(job, alike)
+    named = [int(rank) for rank in re.findall(r"\d+", first.fields.get("culprits", ""))]
+    values = {
+        **first.fields,
+        "who": name_ranks(speakers) if speakers else "a process",
+        "exception": first.exception,
+        "culprits": name_ranks(named),
+    }
+    quotes = {clue.quote: clue.quoted for clue in reversed(alike[:50])}
+    finding = likely(
+        signature.code or first.fields["code"],
+        signature.summary.format_map(values),
+        speakers if signature.blames_speaker else named,
+        [*sorted(quotes.values(), key=first.quoted.__ne__)[:_MOST_QUOTES], signature.note],
+        signature.fix,
+        locate(alike),
+    )
+    for location in finding.locations:
+        location.ranks = location.ranks or speakers
+    if first.name.startswith("store-barrier"):
+        _refine_barrier(finding, first)
+    elif signature.code == "device-shared":
+        _refine_device(finding, job, alike)
+    if first.process is not None and first.speaker.rank is None:
+        finding.evidence.append("the number is mp.spawn's, which counts from 0 on each host")
+    if may_prove and _is_proof(job, alike):
+        finding.confidence = PROVEN
+    return finding
+
+
+def ignored_local_rank(job: Job, alike: list[Clue]) -> Finding | None:
+    """torchrun passes no --local_rank, so a script that uses that argument has its default."""
+    first = alike[0]
+    if first.signature.code != "device-shared" and first.name != "not-initialised":
+        return None
+    using = re.compile(r"\b(?:args?|opts?|FLAGS)\.local_rank\b")
+    frame = next((f for clue in alike for f in clue.frames if using.search(f.source)), None)
+    if frame is None or not job.named("torchrun-frame") or job.named("launch-module"):
+        return None
+    return likely(
+        "local-rank-ignored",
+        "the script seems to read --local_rank, which torchrun does not pass",
+        [],
+        [f"{frame.file}:{frame.line} has `{frame.source}`", "every rank then takes the default"],
+        advice.LOCAL_RANK,
+    )

@@ -1,0 +1,152 @@
+"""Separates cause from effect, and puts the root cause first."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from ddpguard._explain import causes, endings, timeouts
+from ddpguard._explain.catalogue import EXCEPTION
+from ddpguard._explain.clue import Clue, ranks_of, who
+from ddpguard._explain.job import Job, signal_of
+from ddpguard._explain.signature import Role
+from ddpguard._finding import Finding
+
+_MOST_FINDINGS, _MOST_NOTES = 3, 3
+
+
+@dataclass
+class Diagnosis:
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def _faults(clues: list[Clue]) -> list[list[Clue]]:
+    """Clues that tell one story, in the order of the logs."""
+    faults: dict[tuple[str, str], list[Clue]] = {}
+    for clue in clues:
+        signature = clue.signature
+        kind = clue.exception.partition(":")[0] if signature is EXCEPTION else signature.fix
+        faults.setdefault((signature.code, kind), []).append(clue)
+    return list(faults.values())
+
+
+def _after(clue: Clue, earlier: list[Clue]) -> bool:
+    return any(other.precedes(clue) for other in earlier)
+
+
+def _firsts(clues: list[Clue]) -> list[Clue]:
+    """The first of each log."""
+    return list({clue.log: clue for clue in reversed(clues)}.values())
+
+
+def _was_survived(clue: Clue, has_failed: bool) -> bool:
+    if not clue.goes_on or (clue.exception and clue.speaker.rank is not None and clue.frames):
+        return False
+    return not has_failed or not clue.exception
+
+
+class _Evidence:
+    """The clues that still count once handled errors and the effects of an interruption are out."""
+
+    def __init__(self, job: Job) -> None:
+        self.interrupts = job.having(Role.INTERRUPT)
+        stops = _firsts(self.interrupts)
+        has_failed = bool(job.having(Role.EXIT, Role.ECHO))
+        passed = job.named("store-barrier-passed")[-1:]
+        self.survived = [clue for clue in job.clues if _was_survived(clue, has_failed)]
+        dropped = set(self.survived)
+        dropped.update(
+            c for c in job.named("store-barrier-waiting") if any(map(c.precedes, passed))
+        )
+        kept = [clue for clue in job.clues if clue not in dropped]
+        self.waits = [clue for clue in kept if clue.role == Role.WAIT]
+        self.exits = [exit_ for exit_ in job.own_exits() if not _after(exit_, stops)]
+        self.deaths = [exit_ for exit_ in self.exits if signal_of(exit_) in endings.FATAL]
+        ends = stops + _firsts(self.waits) + _firsts(self.deaths)
+        self.causes = [
+            clue
+            for clue in kept
+            if clue.role == Role.CAUSE and not (clue.signature is EXCEPTION and _after(clue, ends))
+        ]
+        self.symptoms = [c for c in kept if c.role == Role.SYMPTOM and not _after(c, stops)]
+        self.vague = [c for c in kept if c.role == Role.VAGUE and not _after(c, stops)]
+        self.effects = [c for c in kept if c.role == Role.EFFECT and all(map(c.precedes, stops))]
+
+
+def _from_causes(job: Job, found: _Evidence) -> list[Finding]:
+    # An exception that training output follows was probably handled, whatever ended the job.
+    faults = sorted(
+        _faults(found.causes),
+        key=lambda alike: all(c.goes_on and c.speaker.rank is None for c in alike),
+    )
+    findings = []
+    for alike in faults[:_MOST_FINDINGS]:
+        is_only = len(faults) == 1 and not found.deaths
+        findings.append(causes.explain(job, alike, may_prove=is_only))
+        findings += filter(None, [causes.ignored_local_rank(job, alike)])
+    return findings
+
+
+def _without_cause(job: Job, found: _Evidence) -> Finding | None:
+    """From the most telling kind of evidence that there is."""
+    waits = _firsts(found.waits)
+    if deaths := [death for death in found.deaths if not _after(death, waits)]:
+        return endings.died(job, deaths, may_prove=not (waits or found.symptoms or found.vague))
+    naming = [clue for clue in found.symptoms if "culprits" in clue.fields]
+    symptoms = naming or [clue for clue in found.symptoms if not _after(clue, waits)]
+    if symptoms:
+        return causes.explain(job, _faults(symptoms)[0], may_prove=False)
+    if found.waits:
+        return timeouts.compare(job, found.waits)
+    if found.vague:
+        return causes.explain(job, _faults(found.vague)[0], may_prove=False)
+    hurt = set(ranks_of(found.effects))
+    exits = [e for e in found.exits if not found.effects or (hurt and e.rank not in (None, *hurt))]
+    signalled = [exit_ for exit_ in exits if signal_of(exit_)]
+    failed = [exit_ for exit_ in exits if not signal_of(exit_) and exit_.number("status")]
+    if failed and not found.effects:
+        return endings.exited(failed)
+    if signalled and (not found.effects or signalled[0] is job.first_failure()):
+        return endings.died(job, signalled, may_prove=False)
+    if failed and failed[0] is job.first_failure():
+        return endings.exited(failed)
+    return endings.lost_peer(job, found.effects) if found.effects else endings.never_started(job)
+
+
+def _name_effects(job: Job, found: _Evidence, root: Finding) -> None:
+    blamed = set(root.culprit_ranks)
+    hurt = [clue for clue in (*found.waits, *found.effects) if clue.rank not in blamed]
+    failure = job.first_failure()
+    quoted = set(root.evidence)
+    if hurt and not any(clue.quoted in quoted for clue in hurt):
+        root.evidence.append(
+            f"on {who(hurt)}, timeouts and connection errors are effects: {hurt[0].quoted}"
+        )
+    is_mismatch = root.code in ("collective-mismatch", "deadlock")
+    if failure and failure.rank is not None and failure.rank in ranks_of(hurt) and not is_mismatch:
+        root.evidence.append(
+            f"torchrun names rank {failure.rank} as the root cause, but it was a waiter: it only failed first"
+        )
+
+
+def diagnose(job: Job) -> Diagnosis:
+    found = _Evidence(job)
+    findings = _from_causes(job, found)
+    first = found.causes[:1]
+    was_handled = all(clue.goes_on and clue.speaker.rank is None for clue in found.causes)
+    other = _without_cause(job, found)
+    if other and not findings:
+        findings = [other]
+    elif other and (found.deaths or found.waits):
+        earlier = _firsts(found.deaths) + _firsts(found.waits)
+        is_death = other.code == "rank-died" == findings[0].code
+        if not is_death and (was_handled or _after(first[0], earlier)):
+            findings.insert(0, other)
+    if findings:
+        _name_effects(job, found, findings[0])
+    notes = [f"the job went on after {clue.quoted}" for clue in found.survived if clue.exception]
+    notes[_MOST_NOTES:] = [
+        f"{clue.signature.summary.format_map(clue.fields)}: {clue.quoted}"
+        for clue in found.interrupts[:1]
+    ]
+    return Diagnosis(findings, notes)

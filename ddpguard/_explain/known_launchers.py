@@ -1,0 +1,222 @@
+"""What launchers and schedulers print."""
+
+from ddpguard._explain import advice
+from ddpguard._explain.signature import Role, Signature
+from ddpguard._finding import CODES
+
+_STATUS = r"(?P<status>-?\d{1,3})\b"
+_WORLD = r"""['"]?\s{0,30}[=:.]{0,60}\s{0,3}['"]?(?P<world>\d{1,6})\b"""
+
+SIGNATURES = (
+    Signature(
+        "torchrun-failed",
+        Role.EXIT,
+        "failed (exitcode:",
+        rf" {_STATUS}\) local_rank: (?P<local>\d{{1,4}}) \(pid: (?P<pid>\d+)\)",
+    ),
+    Signature(
+        "torchrun-summary",
+        Role.EXIT,
+        "(local_rank:",
+        rf" (?P<local>\d{{1,4}})\)[\s\S]{{0,200}}?exitcode\s*: {_STATUS} \(pid: (?P<pid>\d+)\)",
+        lead=r"rank\s*:\s*(?P<rank>\d{1,6})\s*$",
+    ),
+    Signature(
+        "spawn-signal",
+        Role.EXIT,
+        "terminated with signal",
+        r" (?P<signal>SIG[A-Z]+)",
+        lead=r"process (?P<local>\d{1,4})\s+$",
+    ),
+    Signature(
+        "spawn-status",
+        Role.EXIT,
+        "terminated with exit code",
+        f" {_STATUS}",
+        lead=r"process (?P<local>\d{1,4})\s+$",
+    ),
+    Signature("old-launcher-signal", Role.EXIT, "died with <Signals.", r"(?P<signal>SIG[A-Z]+)"),
+    Signature(
+        "old-launcher-status",
+        Role.EXIT,
+        "returned non-zero exit status",
+        f" {_STATUS}",
+        lead=r"python|local.rank|torchrun",
+    ),
+    Signature("deepspeed-exit", Role.EXIT, "exits with return code =", f" {_STATUS}"),
+    Signature(
+        "lightning-exit",
+        Role.EXIT,
+        "Child process with PID",
+        rf" (?P<pid>\d+) terminated with code {_STATUS}",
+        lead=r"(?:\[rank: (?P<rank>\d{1,6})\]\s*)?$",
+    ),
+    Signature(
+        "mpirun-signal",
+        Role.EXIT,
+        "noticed that process rank",
+        r" (?P<rank>\d{1,6}) with PID \d+ on node \S+ exited on signal (?P<number>\d{1,2})",
+    ),
+    Signature(
+        "srun-exit",
+        Role.EXIT,
+        "srun: error:",
+        r" \S+ tasks? (?:(?P<task>\d{1,6})|[\d,-]+): (?:(?P<described>Killed|Segmentation fault"
+        rf"|Bus error|Aborted|Terminated|Out Of Memory)|Exited with exit code {_STATUS})",
+    ),
+    Signature(
+        "faulthandler",
+        Role.EXIT,
+        "Fatal Python error:",
+        r" (?P<described>Segmentation fault|Bus error|Illegal instruction|Aborted)",
+    ),
+    *(
+        Signature(name, Role.EXIT, text, r" \(core dumped\)")
+        for name, text in (("shell-segfault", "Segmentation fault"), ("shell-bus", "Bus error"))
+    ),
+    Signature(
+        "torchrun-closing",
+        Role.FACT,
+        "Sending process",
+        r" (?P<pid>\d+) closing signal",
+    ),
+    Signature(
+        "torchrun-forcing",
+        Role.FACT,
+        "Unable to shutdown process",
+        r" (?P<pid>\d+) via",
+    ),
+    Signature("old-launcher-killing", Role.FACT, "Killing subprocess", r" (?P<pid>\d+)"),
+    Signature("torchrun-frame", Role.FACT, "bin/torchrun", '", line'),
+    Signature("launch-module", Role.FACT, "distributed/launch.py"),
+    Signature("world-size", Role.FACT, "world_size", _WORLD, lead=r"(?<![a-z]_)$"),
+    Signature("world-size-variable", Role.FACT, "WORLD_SIZE", _WORLD, lead=r"(?<![A-Z]_)$"),
+    Signature("nccl-ranks", Role.FACT, "nranks", r" (?P<world>\d{1,6}) cudaDev"),
+    Signature("ranks-per-node", Role.FACT, "nproc_per_node", r"[=\s](?P<world>\d{1,3})\b"),
+    Signature(
+        "lightning-member",
+        Role.FACT,
+        "GLOBAL_RANK:",
+        r" (?P<rank>\d{1,6}), MEMBER: \d+/(?P<world>\d{1,6})",
+    ),
+    Signature("lightning-ready", Role.FACT, "All distributed processes registered"),
+    Signature("lightning-ready-old", Role.FACT, "All DDP processes registered"),
+    Signature(
+        "placement",
+        Role.FACT,
+        "device_ids",
+        r"\s*[=:]\s*\[(?P<device>\d{1,2})\]",
+        lead=r"\b(?i:rank)\s*[=:]?\s*(?P<rank>\d{1,6})\b[^\[\]]{0,60}$",
+    ),
+    Signature("child-failed", Role.ECHO, "ChildFailedError"),
+    Signature("spawn-raised", Role.ECHO, "ProcessRaisedException"),
+    Signature("spawn-exited", Role.ECHO, "ProcessExitedException"),
+    Signature("spawn-raised-old", Role.ECHO, "Exception:", r" (?:-- Process \d|process \d+ term)"),
+    Signature(
+        "launcher-echo",
+        Role.ECHO,
+        "CalledProcessError: Command",
+        within=r"launch\.py|launcher|commands[/\\]|cli\.py",
+    ),
+    Signature(
+        "hang-up",
+        Role.INTERRUPT,
+        "got signal: 1",
+        r"\b",
+        summary="the launcher got SIGHUP, as when its terminal closes; nohup does not shield "
+        "torchrun, so start it under tmux or setsid",
+    ),
+    Signature(
+        "launcher-signalled",
+        Role.INTERRUPT,
+        "got signal:",
+        r" (?:2|3|15)\b",
+        summary="the launcher was told to stop, by a person or a scheduler",
+    ),
+    Signature(
+        "death-signal",
+        Role.INTERRUPT,
+        "death signal, shutting down workers",
+        summary="the launcher got a signal; if it is 1 (SIGHUP), its terminal closed, "
+        "so start it under tmux or setsid",
+    ),
+    Signature(
+        "slurm-cancelled",
+        Role.INTERRUPT,
+        "CANCELLED AT",
+        r" \S+ DUE TO (?P<reason>TIME LIMIT|PREEMPTION|JOB REQUEUE)",
+        summary="SLURM ended the job ({reason})",
+    ),
+    Signature(
+        "keyboard",
+        Role.INTERRUPT,
+        "KeyboardInterrupt",
+        within=".",
+        summary="the job was interrupted from the keyboard",
+    ),
+    Signature(
+        "slurm-node-failure",
+        Role.CAUSE,
+        "DUE TO NODE FAILURE",
+        code="node-unreachable",
+        summary="SLURM lost a host of this job",
+        fix="check that host and its network; slurmctld's log names it",
+    ),
+    *(
+        Signature(
+            name,
+            Role.CAUSE,
+            start,
+            rest,
+            code="rank-died",
+            summary="a process was killed by the out-of-memory killer (SIGKILL)",
+            note="this is the host's memory, not the GPU's",
+            fix="ask for more memory, or use less: fewer DataLoader workers, a smaller cache",
+        )
+        for name, start, rest in (
+            ("slurm-oom", "Detected", r" [1-9]\d* oom[-_]kill event"),
+            ("kernel-oom", "of memory: Kill", r"(?:ed)? process \d+"),
+            ("kubernetes-oom", "Reason: OOMKilled", ""),
+            ("ray-oom", "killed due to the node running low on memory", ""),
+        )
+    ),
+    Signature(
+        "guard",
+        Role.CAUSE,
+        "error[",
+        rf"(?P<code>{'|'.join(sorted(CODES))})\]: (?P<said>[^\n]{{1,300}})",
+        summary="{said}",
+        note="this job ran under ddpguard, and this is its verdict",
+        fix="`ddpguard report` on that run's folder has the rest",
+    ),
+    Signature(
+        "local-rank-flag",
+        Role.CAUSE,
+        "error: unrecognized arguments:",
+        r"[^\n]{0,200}?(?P<flag>--local[-_]rank)",
+        code="local-rank-ignored",
+        proves=True,
+        summary="the launcher passes {flag}, and the script knows no such option",
+        note="torch 2.0 changed the spelling from --local_rank to --local-rank; "
+        "torchrun passes neither",
+        fix=advice.LOCAL_RANK,
+    ),
+    Signature(
+        "local-rank-required",
+        Role.CAUSE,
+        "the following arguments are required:",
+        r" (?P<flag>--local[-_]rank)",
+        code="local-rank-ignored",
+        summary="the script needs {flag}, which this launcher does not pass",
+        fix=advice.LOCAL_RANK,
+    ),
+    Signature(
+        "bad-arguments",
+        Role.CAUSE,
+        ".py: error:",
+        r" (?P<problem>(?:unrecognized arg|argument |the following arg)(?![^\n]{0,200}--local[-_]rank))",
+        code="rank-exited",
+        summary="the script refused its command line",
+        fix="mend the arguments; the launcher's own options go before the script's name",
+    ),
+)

@@ -1,0 +1,318 @@
+"""What the rendezvous, the store and the backends print while a group is set up."""
+
+from ddpguard._explain import advice
+from ddpguard._explain.signature import Role, Signature
+
+_IN_ERROR = r"(?:Error|what\(\)):"
+_IN_SETUP = r"rendezvous|init_process_group|tcp_store"
+
+SIGNATURES = (
+    *(
+        Signature(
+            name,
+            Role.CAUSE,
+            start,
+            rest,
+            lead=lead,
+            within=within,
+            code="port-in-use",
+            summary="the master's port is taken by another process",
+            fix=advice.FREE_PORT,
+            note="the log does not say by whom; `ss -ltnp` does",
+            proves=True,
+            recoverable=True,
+        )
+        for name, start, rest, lead, within in (
+            (
+                "port-listen",
+                "The server socket has failed to listen on any local network address",
+                r"[\s\S]{0,300}?(?:EADDRINUSE|ddress already in use|errno: (?:98|48|10048))",
+                _IN_ERROR,
+                "",
+            ),
+            ("port-old", "RuntimeError: Address already in use", "", "", ""),
+            ("port-in-setup", "Address already in use", "", _IN_ERROR, _IN_SETUP),
+        )
+    ),
+    Signature(
+        "variable-missing",
+        Role.CAUSE,
+        "environment variable",
+        r" (?P<variable>RANK|WORLD_SIZE|MASTER_ADDR|MASTER_PORT) expected, but not set",
+        code="launch-env-invalid",
+        summary="env:// needs {variable}, which is not set",
+        fix=advice.TORCHRUN,
+        proves=True,
+        recoverable=True,
+    ),
+    Signature(
+        "variable-key",
+        Role.CAUSE,
+        "KeyError:",
+        r" '(?P<variable>LOCAL_RANK|RANK|WORLD_SIZE|LOCAL_WORLD_SIZE|MASTER_ADDR|MASTER_PORT)'",
+        code="launch-env-invalid",
+        summary="the script reads {variable}, which is not set",
+        fix=advice.TORCHRUN,
+    ),
+    Signature(
+        "argument-missing",
+        Role.CAUSE,
+        "Error initializing torch.distributed using",
+        r" \w+:// rendezvous: (?P<what>rank|world size|port number) (?:parameter )?missing",
+        code="launch-env-invalid",
+        summary="init_process_group was given no {what}",
+        fix="pass it, or use env:// under torchrun",
+        proves=True,
+    ),
+    *(
+        Signature(
+            name,
+            Role.CAUSE,
+            start,
+            rest,
+            lead=lead,
+            code="launch-env-invalid",
+            summary="a rank is out of range for the world size",
+            blames_speaker=True,
+            fix="ranks count from 0 to the world size less one; the world size is the number of "
+            "processes on all hosts",
+        )
+        for name, start, rest, lead in (
+            ("gloo-rank-range", "rank < size", r"\. \d+ vs \d+", ""),
+            ("nccl-rank-range", "Invalid rank requested :", r" \d+/\d+", ""),
+        )
+    ),
+    Signature(
+        "not-initialised",
+        Role.CAUSE,
+        "Default process group",
+        r" (?:has not been|is not) initialized",
+        lead=_IN_ERROR,
+        code="launch-env-invalid",
+        summary="{who} used torch.distributed without init_process_group",
+        note="scripts often skip set-up when --local_rank or RANK is absent; SyncBatchNorm and "
+        "DistributedSampler need it even on one GPU",
+        fix=f"{advice.TORCHRUN}, and read LOCAL_RANK; for one process, use plain BatchNorm",
+    ),
+    Signature(
+        "initialised-twice",
+        Role.CAUSE,
+        "trying to initialize the default process group twice",
+        code="rank-raised",
+        summary="{who} called init_process_group twice",
+        blames_speaker=True,
+        fix="call it only `if not dist.is_initialized()`; a framework may have done it already",
+    ),
+    Signature(
+        "backend-not-built",
+        Role.CAUSE,
+        "Distributed package doesn't have",
+        r" (?P<backend>\w+) built[-\s]in",
+        code="backend-unavailable",
+        proves=True,
+        summary="this build of torch has no backend {backend}",
+        recoverable=True,
+        fix="use 'gloo' on CPUs; 'nccl' needs a CUDA build of torch and a GPU",
+    ),
+    Signature(
+        "nccl-without-gpu",
+        Role.CAUSE,
+        "ProcessGroupNCCL is only supported with GPUs",
+        code="backend-unavailable",
+        proves=True,
+        recoverable=True,
+        summary="the backend 'nccl' needs a GPU, and this process sees none",
+        fix="make a GPU visible (docker: --gpus all), or use 'gloo' on CPUs",
+    ),
+    Signature(
+        "libuv-not-built",
+        Role.CAUSE,
+        "use_libuv was requested but PyTorch was",
+        code="backend-unavailable",
+        summary="this build of torch lacks the store's libuv backend",
+        fix="set USE_LIBUV=0",
+    ),
+    Signature(
+        "store-connect",
+        Role.SYMPTOM,
+        "The client socket has",
+        r" (?:timed out after \S+ while trying to connect to|failed to connect to any network"
+        r" address of) \((?P<host>[^,\s]{1,100}), (?P<port>\d+)\)",
+        code="store-unreachable",
+        summary="the store at {host}:{port} could not be reached",
+        fix=f"{advice.MASTER}; under torchrun use init_method='env://', not a port of your own",
+    ),
+    *(
+        Signature(
+            name,
+            Role.SYMPTOM,
+            start,
+            rest,
+            within=within,
+            code="store-unreachable",
+            summary="the store could not be reached",
+            fix=advice.MASTER,
+        )
+        for name, start, rest, within in (
+            ("store-connect-old", "connect() timed out", "", _IN_SETUP),
+            ("store-name", "Name or service not known", "", _IN_SETUP),
+            ("store-refused", "Connection refused", "", _IN_SETUP),
+            (
+                "store-rendezvous",
+                "The connection to the C10d store has failed",
+                "",
+                "create_backend|_create_tcp_store",
+            ),
+        )
+    ),
+    Signature(
+        "clients-missing",
+        Role.SYMPTOM,
+        "seconds waiting for clients.",
+        r" (?P<joined>\d+)/(?P<world>\d{1,6}) clients joined",
+        code="rank-missing",
+        summary="only {joined} of {world} ranks reached init_process_group",
+        fix=advice.ALL_RANKS,
+    ),
+    *(
+        Signature(
+            name,
+            Role.SYMPTOM,
+            start,
+            r"[^\n]{0,80}?rank: (?P<rank>\d{1,6}),.{0,20}?key: \S{0,40}?(?P<key>\d*) \(world_size="
+            r"(?P<world>\d{1,6}), (?:worker_count|num_workers_joined)=(?P<joined>\d{1,9})",
+            code="rank-missing",
+            fix=advice.ALL_RANKS,
+            recoverable=waiting,
+            as_warning=waiting,
+            summary="only {joined} of {world} ranks reached the barrier that ends set-up",
+        )
+        for name, start, waiting in (
+            ("store-barrier", "Timed out initializing process group in store based barrier", False),
+            ("store-barrier-waiting", "Waiting in store based barrier to initialize", True),
+        )
+    ),
+    Signature("store-barrier-passed", Role.FACT, "Completed store-based barrier for"),
+    Signature(
+        "rendezvous-timeout",
+        Role.SYMPTOM,
+        "RendezvousTimeoutError",
+        within=".",
+        code="rank-missing",
+        summary="not all hosts joined torchrun's rendezvous in time",
+        fix="start torchrun on every host with the same --nnodes, --rdzv_id and --rdzv_endpoint",
+    ),
+    Signature(
+        "communicator-timeout",
+        Role.SYMPTOM,
+        "ncclUniqueId from [0] via c10d key-value store",
+        r"[^\n]{0,200}?got error: (?:Socket Timeout|wait timeout)",
+        code="rank-stalled",
+        fix=advice.LATE_RANK,
+        summary="the group's first rank did not reach its first NCCL call; {who} waited for it",
+        note="it may be slow, dead or unreachable",
+    ),
+    Signature("communicator-lost", Role.EFFECT, "ncclUniqueId from [0] via c10d key-value store"),
+    *(
+        Signature(
+            f"{name}-{stage}",
+            Role.SYMPTOM,
+            start,
+            rest,
+            lead=_IN_ERROR,
+            within=within,
+            code=code,
+            summary=summary,
+            fix=fix,
+            note="a key was not written in time; that is no network fault",
+        )
+        for stage, within, code, summary, fix in (
+            (
+                "group",
+                r"\bnew_group\b",
+                "group-mismatch",
+                "{who} waited in new_group for ranks that did not make the same call",
+                advice.SAME_GROUPS,
+            ),
+            (
+                "setup",
+                _IN_SETUP,
+                "rank-missing",
+                "{who} waited in set-up for ranks that did not arrive",
+                advice.ALL_RANKS,
+            ),
+            (
+                "later",
+                "",
+                "rank-stalled",
+                "{who} waited at the store for another rank, in vain",
+                advice.LATE_RANK,
+            ),
+        )
+        for name, start, rest in (
+            ("socket-timeout", "Socket Timeout", ""),
+            ("key-timeout", "wait timeout after", r" \d+ms, keys:"),
+        )
+    ),
+    Signature(
+        "gloo-loopback",
+        Role.SYMPTOM,
+        "Gloo connectFullMesh failed with",
+        r"[^\n]{0,400}?remote=\[127\.",
+        code="transport-stalled",
+        fix=advice.INTERFACE,
+        summary="gloo could not connect the ranks: one advertised a loopback address",
+        note="on one host this means instead that a rank ended during set-up",
+    ),
+    Signature(
+        "gloo-mesh",
+        Role.VAGUE,
+        "Gloo connectFullMesh failed with",
+        code="transport-stalled",
+        summary="gloo could not connect the ranks",
+        fix=advice.INTERFACE,
+    ),
+    Signature(
+        "gloo-interface",
+        Role.CAUSE,
+        "Unable to find address for:",
+        r" (?P<name>\S{1,40})",
+        code="launch-env-invalid",
+        summary="gloo found no interface named {name}",
+        note="NCCL's `^lo` syntax is not valid in GLOO_SOCKET_IFNAME",
+        fix=advice.INTERFACE,
+    ),
+    Signature(
+        "nccl-interface",
+        Role.CAUSE,
+        "no socket interface found",
+        lead=r"Bootstrap\s*:\s*$",
+        code="launch-env-invalid",
+        summary="no network interface matches NCCL_SOCKET_IFNAME",
+        fix=advice.INTERFACE,
+    ),
+    *(
+        Signature(
+            name,
+            Role.SYMPTOM,
+            start,
+            rest,
+            code="transport-stalled",
+            fix=advice.INTERFACE,
+            summary="NCCL could not connect to the address that a peer advertised",
+            note="the interface is wrong, a firewall is in the way, or that peer had ended",
+            recoverable=recoverable,
+        )
+        for name, start, rest, recoverable in (
+            (
+                "nccl-refused",
+                "Call to connect returned Connection",
+                r" (?:refused|timed out)",
+                True,
+            ),
+            ("nccl-connect", "socketStartConnect: Connect to", r" \S+ failed", False),
+            ("nccl-connect-old", "NCCL WARN Connect to", r" \S+ failed", False),
+            ("nccl-poll", "socketPollConnect:", r" [Cc]onnect", True),
+        )
+    ),
+)

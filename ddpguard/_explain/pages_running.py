@@ -1,0 +1,177 @@
+"""The pages of the codes for faults of a running job."""
+
+from ddpguard._explain.page import Group, Page
+
+GROUPS = (
+    Group(
+        "Ranks that disagree",
+        "Under the guard these are proofs, so they are errors at once. The minority is blamed. "
+        "With one rank against one, both are shown, unless an `if` on the rank, an exception or a "
+        "partial backward pass tells them apart.",
+        (
+            Page(
+                "collective-mismatch",
+                "At one position of a group, the ranks differ in operation, element count, dtype, "
+                "reduce op or root; or a message does not fit its receiver. Other shapes of one "
+                "size are no mismatch. It is only a warning where the call has left the record, or "
+                "where the script matched one of DDP's calls by hand and all completed.",
+                "Make the call on every rank, with the same arguments. Evaluate through "
+                "`model.module`.",
+                wrong=("if rank == 0:\n    dist.all_reduce(loss)\n    print(loss)"),
+                right=("dist.all_reduce(loss)\nif rank == 0:\n    print(loss)"),
+            ),
+            Page(
+                "uneven-steps",
+                "A rank left the loop before the others.",
+                "Give all ranks as many batches, agree on early stops, or use `model.join()`.",
+                wrong=(
+                    "for batch in my_shard:  # its length differs between ranks\n"
+                    "    model(batch).sum().backward()"
+                ),
+                right=(
+                    "with model.join():\n"
+                    "    for batch in my_shard:\n"
+                    "        model(batch).sum().backward()"
+                ),
+            ),
+            Page(
+                "unused-parameters",
+                "A backward pass left the named parameters without a gradient, and DDP could not "
+                "go on.",
+                "`find_unused_parameters=True`, or freeze them.",
+                wrong=("model = DDP(net)  # forward skips net.aux_head for some batches"),
+                right=("model = DDP(net, find_unused_parameters=True)"),
+            ),
+            Page(
+                "model-mismatch",
+                "Parameters or buffers handed to DDP differ in number, shape, dtype or order.",
+                "Build the model from shared settings.",
+                wrong=("model = DDP(Net(classes=len(set(my_shard.labels))))"),
+                right=("model = DDP(Net(classes=config.classes))"),
+            ),
+            Page(
+                "group-mismatch",
+                "The ranks' `new_group` calls differ, and a group cannot form.",
+                "Create every group on every rank, in one order.",
+                wrong=("if rank in (0, 1):\n    pair = dist.new_group([0, 1])"),
+                right=("pair = dist.new_group([0, 1])  # on every rank, member or not"),
+            ),
+            Page(
+                "deadlock",
+                "Ranks wait for one another, across groups or messages. If another thread of the "
+                "script could break the cycle, it is treated as lateness.",
+                "Use groups in one order; let one side send first.",
+                wrong=(
+                    "dist.recv(inbox, src=peer)  # both ranks receive first\n"
+                    "dist.send(outbox, dst=peer)"
+                ),
+                right=(
+                    "if rank < peer:\n"
+                    "    dist.send(outbox, dst=peer)\n"
+                    "    dist.recv(inbox, src=peer)\n"
+                    "else:\n"
+                    "    dist.recv(inbox, src=peer)\n"
+                    "    dist.send(outbox, dst=peer)"
+                ),
+            ),
+        ),
+    ),
+    Group(
+        "Ranks that end",
+        "Connection errors, aborts and SIGTERMs that follow are effects, and are not reported. A "
+        "job that you or a scheduler end gets a note of where each rank was, and no finding."
+        "\n\n"
+        "Survivors whose calls fail are left to end, or recover, by themselves. Survivors that "
+        "wait are stopped.",
+        (
+            Page(
+                "rank-raised",
+                "An exception ended a rank, or sent it into clean-up code that the others do not "
+                "match. CUDA's out-of-memory error comes with every GPU's memory.",
+                "Fix the exception.",
+                wrong=('boxes = sample["boxes"]  # one rank\'s shard has a sample without any'),
+                right=('boxes = sample.get("boxes", torch.empty(0, 4))'),
+            ),
+            Page(
+                "rank-died",
+                "A signal ended a rank. It gives the last line, and names the out-of-memory killer "
+                "if the cgroup's counter rose. A SIGKILL after all other ranks have finished is a "
+                "warning.",
+                "Depends on the signal.",
+                wrong=(
+                    "images = [load(path) for path in paths]  # in every rank, until memory runs out"
+                ),
+                right=("def __getitem__(self, index):\n    return load(self.paths[index])"),
+            ),
+            Page(
+                "rank-exited",
+                "A rank exited, or destroyed its group, while others needed it.",
+                "Decide to stop together.",
+                wrong=("if rank == 0 and has_converged:\n    sys.exit()"),
+                right=(
+                    "stop = torch.tensor(int(has_converged), device=device)\n"
+                    "dist.broadcast(stop, src=0)\n"
+                    "if stop.item():\n"
+                    "    sys.exit()"
+                ),
+            ),
+        ),
+    ),
+    Group(
+        "Lateness",
+        "A warning at `warn_after`, a line on recovery, and an error only at `timeout` or when "
+        "torch's own timeout ends a rank. `--strict` does not change these.",
+        (
+            Page(
+                "rank-stalled",
+                "Others wait for a rank that is elsewhere. It shows that rank's stack and its "
+                "DataLoader workers'.",
+                "Read the stack; wrap slow work in `section()`.",
+                wrong=("if rank == 0:\n    evaluate(model.module)  # takes hours\ndist.barrier()"),
+                right=(
+                    'dist.init_process_group("nccl", timeout=timedelta(hours=3))\n'
+                    'with ddpguard.section("validation", timeout=3 * 3600):\n'
+                    "    if rank == 0:\n"
+                    "        evaluate(model.module)\n"
+                    "    dist.barrier()"
+                ),
+            ),
+            Page(
+                "rank-frozen",
+                "The awaited process is stopped, or does not answer a signal.",
+                "Resume it; check its host.",
+                wrong=('kill -STOP "$PID"  # the other ranks wait for it'),
+                right=('kill -CONT "$PID"'),
+                language="sh",
+            ),
+            Page(
+                "transport-stalled",
+                "All ranks made the call, and it does not finish.",
+                "First call: P2P, ACS/IOMMU, interfaces. Later: links and GPUs.",
+                wrong=(
+                    "torchrun --nnodes=2 ... train.py  # NCCL picks an interface that the peer cannot reach"
+                ),
+                right=("NCCL_SOCKET_IFNAME=eth0 torchrun --nnodes=2 ... train.py"),
+                language="sh",
+            ),
+            Page(
+                "rank-missing",
+                "Ranks have not reached `init_process_group`. Under `run` it shows the line of "
+                "those that started.",
+                "Start them, or lower the world size.",
+                wrong=("export WORLD_SIZE=3\nRANK=0 python train.py & RANK=1 python train.py"),
+                right=("torchrun --nproc_per_node=3 train.py"),
+                language="sh",
+            ),
+            Page(
+                "node-unreachable",
+                "A host, or the store, has gone silent while ranks wait for it. It warns after 10 "
+                "s, and is an error also when a call to that host fails.",
+                "Check the host and its network.",
+                wrong=("sbatch train.sh  # may land on the failing host again"),
+                right=("sbatch --exclude=node07 train.sh"),
+                language="sh",
+            ),
+        ),
+    ),
+)

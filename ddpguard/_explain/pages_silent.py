@@ -1,0 +1,103 @@
+"""The pages of the codes for jobs that finish and are wrong."""
+
+from ddpguard._explain.page import Group, Page
+
+GROUPS = (
+    Group(
+        "Silent failures",
+        "The job runs on, and its results are wrong or slow. These are warnings, and errors under "
+        "`--strict`; but `straggler` stays a warning, and `values-differ` is always an error. See "
+        "[silent failures](silent.md).",
+        (
+            Page(
+                "replicas-diverged",
+                "Trained parameters differ between data-parallel replicas. It names the first "
+                "parameters, the steps between which it began, and the cause where that shows. "
+                "Sharded parameters, buffers and local SGD are no divergence.",
+                "Call the DDP wrapper, not `model.module`; give all ranks the same optimizer "
+                "settings and checkpoint.",
+                wrong=(
+                    "loss = model.module(batch).sum()  # bypasses DDP, so no gradient is averaged"
+                ),
+                right=("loss = model(batch).sum()"),
+            ),
+            Page(
+                "duplicate-data",
+                "Replicas keep getting the same batches, so more ranks add nothing. Constant "
+                "inputs such as masks do not count.",
+                "Use `DistributedSampler`, or shard the data by rank.",
+                wrong=("loader = DataLoader(data, batch_size=32)"),
+                right=(
+                    "loader = DataLoader(data, batch_size=32, sampler=DistributedSampler(data))"
+                ),
+            ),
+            Page(
+                "sampler-epoch-stuck",
+                "A shuffling sampler repeats its order in every epoch.",
+                "Call `sampler.set_epoch(epoch)` before each epoch.",
+                wrong=("for epoch in range(epochs):\n    train(loader)"),
+                right=(
+                    "for epoch in range(epochs):\n    sampler.set_epoch(epoch)\n    train(loader)"
+                ),
+            ),
+            Page(
+                "sampler-mismatch",
+                "The ranks' samplers disagree on seed, length, replica count or rank, so samples "
+                "are repeated or left out.",
+                "Give every rank the same data set and seed, and its global rank.",
+                wrong=("sampler = DistributedSampler(data, seed=seed + rank)"),
+                right=("sampler = DistributedSampler(data, seed=seed)"),
+            ),
+            Page(
+                "non-finite",
+                "A NaN or an infinity reached the weights. It names the step and, where known, the "
+                "rank that first produced it, and whether it came in with the input. Steps that a "
+                "GradScaler skips and `-inf` in masked outputs are normal.",
+                "Check that rank's batch; guard divisions and logarithms; lower the learning rate.",
+                wrong=("loss = (errors * mask).sum() / mask.sum()  # 0 / 0 for an empty mask"),
+                right=("loss = (errors * mask).sum() / mask.sum().clamp(min=1)"),
+            ),
+            Page(
+                "collective-crossed",
+                "Reductions that look alike were paired from different lines in a different order, "
+                "so unrelated values were combined. Barriers, and calls with a root, may meet from "
+                "different lines.",
+                "Reduce in one order on all ranks; sort the keys of a dict or set.",
+                wrong=(
+                    "if rank == 0:\n"
+                    "    dist.all_reduce(loss)\n"
+                    "    dist.all_reduce(accuracy)\n"
+                    "else:\n"
+                    "    dist.all_reduce(accuracy)\n"
+                    "    dist.all_reduce(loss)"
+                ),
+                right=("dist.all_reduce(loss)\ndist.all_reduce(accuracy)"),
+            ),
+            Page(
+                "straggler",
+                "One rank keeps the others waiting. It says by how much, the share of the job's "
+                "time lost, and whether it goes into data loading or compute. A rank that saves a "
+                "checkpoint now and then is not one.",
+                "Balance the work; check that rank's storage, CPUs and GPU.",
+                wrong=(
+                    "shard = sorted(samples, key=len)[rank * n : (rank + 1) * n]  # the last has the longest"
+                ),
+                right=("shard = sorted(samples, key=len)[rank::world_size]"),
+            ),
+            Page(
+                "values-differ",
+                "`ddpguard.assert_same(name=value)` was given different values on different ranks. "
+                "It shows who differs, and how.",
+                "Compute the value from shared inputs, or broadcast it from rank 0.",
+                wrong=(
+                    "vocabulary = build_vocabulary(my_shard)\n"
+                    "ddpguard.assert_same(vocabulary_size=len(vocabulary))"
+                ),
+                right=(
+                    "vocabulary = load_vocabulary(config.path)\n"
+                    "ddpguard.assert_same(vocabulary_size=len(vocabulary))"
+                ),
+            ),
+        ),
+    ),
+)

@@ -1,0 +1,234 @@
+"""Finds the clues in a log, in time linear in its size and in bounded memory."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import itertools
+import re
+from typing import Iterable, Iterator, NamedTuple
+
+from ddpguard._explain import lines, tracebacks, vocabulary
+from ddpguard._explain.catalogue import EXCEPTION, ORDER, SIGNATURES
+from ddpguard._explain.clue import Clue
+from ddpguard._explain.signature import Role, Signature
+from ddpguard._explain.tracebacks import Raised
+from ddpguard._explain.windows import AFTER, Window, windows
+
+MOST_MATCHES, MOST_EXCEPTIONS = 10_000, 2_000
+_MOST_IN_ALL, _FEW = 60_000, 100
+_TRACEBACK_WORDS = frozenset({b"File", b"line"}), frozenset({b"Traceback"})
+_WORDS = frozenset().union(*_TRACEBACK_WORDS, *(signature.words for signature in SIGNATURES))
+_PROGRESS = re.compile(
+    r"(?i)\b(?:step|iter(?:ation)?|epoch|loss|batch)[\s=:\[(]{1,4}\d|\d(?:it/s|s/it)"
+)
+_SUCCESS = re.compile(
+    r"(?im)(?:training|run|job) (?:is )?(?:complete|finished|done)|^(?:done|finished)\b"
+)
+_CONTINUATION = 2500  # of an exception's message, past its first line
+
+
+class _Hit(NamedTuple):
+    signature: Signature
+    start: int
+    end: int
+    fields: dict[str, str]
+    lead: str
+
+
+def _accept(signature: Signature, match: re.Match[str]) -> _Hit | None:
+    lead = lines.lead(match.string, match.start())
+    fields = match.groupdict()
+    if signature.lead:
+        before = re.search(signature.lead, lead)
+        if before is None:
+            return None
+        fields.update(before.groupdict())
+    is_verdict = signature.role <= Role.VAGUE
+    if is_verdict and lines.is_program_text(lead):
+        return None
+    if is_verdict and not signature.as_warning and lines.is_warning(lead + match[0][:40]):
+        return None
+    found = {name: lines.tidy(value, 4000) for name, value in fields.items() if value is not None}
+    return _Hit(signature, match.start(), match.end(), found, lead)
+
+
+def _goes_on(text: str, position: int) -> bool:
+    after = text[position : position + AFTER]
+    return len(_PROGRESS.findall(after)) >= 3 or bool(_SUCCESS.search(after))
+
+
+class _Reading:
+    """Joins the messages of one window with the exceptions that hold them."""
+
+    def __init__(self, text: str, exceptions: list[Raised]) -> None:
+        self._text = text
+        self._exceptions = exceptions
+        self._starts = [raised.start for raised in exceptions]
+        self._held: dict[int, list[_Hit]] = {}
+
+    def _holder(self, hit: _Hit) -> Raised | None:
+        if hit.signature.role >= Role.EXIT:
+            return None
+        speaker = lines.speaker(hit.lead)
+        index = bisect.bisect_right(self._starts, hit.start)
+        for raised in reversed(self._exceptions[max(0, index - 64) : index]):
+            if hit.start < raised.end:
+                return raised
+            if hit.start - raised.end > _CONTINUATION:
+                break
+            if raised.start in self._held and speaker == raised.speaker:
+                is_new = re.search(
+                    r"Traceback \(|\[E\d* |terminate called", self._text[raised.end : hit.start]
+                )
+                return None if is_new else raised
+        return None
+
+    def place(self, hits: list[_Hit]) -> Iterator[tuple[_Hit, Raised | None]]:
+        taken = range(0)
+        for hit in sorted(hits, key=lambda hit: (hit.start, ORDER[hit.signature.name])):
+            raised = self._holder(hit)
+            if hit.signature.within:
+                trace = " ".join(" ".join(map(str, f)) for f in raised.frames) if raised else ""
+                if not re.search(hit.signature.within, trace):
+                    continue
+            if raised is not None:
+                self._held.setdefault(raised.start, []).append(hit)
+            elif hit.signature.role >= Role.EXIT:
+                yield hit, None
+            elif hit.start not in taken:
+                taken = range(hit.start, hit.start + 1)
+                yield hit, None
+        yield from self._chains()
+
+    def _chains(self) -> Iterator[tuple[_Hit, Raised]]:
+        """One clue for each chain of exceptions."""
+        handled = {raised.follows.start for raised in self._exceptions if raised.follows}
+        for last in self._exceptions:
+            if last.start in handled or last.is_harmless:
+                continue
+            chain = [last]
+            while chain[-1].follows:
+                chain.append(chain[-1].follows)
+            known = [(hit, link) for link in chain for hit in self._held.get(link.start, ())]
+            best = min(
+                known, key=lambda k: (k[0].signature.role, ORDER[k[0].signature.name]), default=None
+            )
+            unknown = [link for link in chain if link.start not in self._held and link.frames]
+            # Clean-up that fails after the script's own exception is no cause.
+            if (
+                best
+                and best[0].signature.role == Role.EFFECT
+                and unknown
+                and unknown[-1] is chain[-1]
+            ):
+                best, last = None, chain[-1]
+            if best:
+                hit, link = best
+                has_users = any(frame.is_users for frame in link.frames)
+                link.frames = (
+                    link.frames if has_users or link is last else link.frames + last.frames
+                )
+                yield hit, link
+            elif last.frames or (last.speaker.rank is not None and ": " in last.text):
+                yield _Hit(EXCEPTION, last.start, last.end, {}, ""), last
+
+
+class Scanner:
+    """Each message is followed for its first thousands of matches, and at the end of each log."""
+
+    def __init__(self) -> None:
+        self.clues: list[Clue] = []
+        self.skipped_repeats = False
+        self._seen: collections.Counter[str] = collections.Counter()
+        self._kept: set[object] = set()
+
+    def _allowance(self, name: str, most: int, window: Window) -> int:
+        most = most if len(self.clues) < _MOST_IN_ALL else _FEW
+        left = max(0, most - self._seen[name])
+        self.skipped_repeats |= not left
+        return max(left, most // 4) if window.is_last else left
+
+    def _hits(self, signature: Signature, window: Window) -> Iterator[_Hit]:
+        most = self._allowance(signature.name, MOST_MATCHES, window)
+        for match in itertools.islice(signature.pattern.finditer(window.text, window.start), most):
+            if match.start() >= window.end + _CONTINUATION:
+                return
+            self._seen[signature.name] += 1
+            if hit := _accept(signature, match):
+                yield hit
+
+    def _exceptions(self, window: Window) -> list[Raised]:
+        most = self._allowance(EXCEPTION.name, MOST_EXCEPTIONS, window)
+        if not most:
+            return []
+        # A chain, or a long message, may reach over the window's edge.
+        whole = Window(window.text, max(0, window.start - AFTER), len(window.text), 0, False)
+        positions = tracebacks.candidates(whole, 10 * MOST_EXCEPTIONS)
+        if len(positions) > most:
+            positions = positions[: most // 2 + 1] + positions[-(most // 2) :][: most // 2]
+        self._seen[EXCEPTION.name] += len(positions)
+        return tracebacks.read(window.text, sorted(set(positions)))
+
+    def _clues(self, window: Window, log: str, offset: int) -> Iterator[Clue]:
+        text = window.text
+        words = vocabulary.present(_WORDS, text)
+        hits = [hit for s in SIGNATURES if s.words <= words for hit in self._hits(s, window)]
+        has_traceback = window.is_last or any(needed <= words for needed in _TRACEBACK_WORDS)
+        reading = _Reading(text, self._exceptions(window) if has_traceback else [])
+        line, counted = window.first_line, window.start
+        for hit, raised in sorted(reading.place(hits), key=lambda placed: placed[0].start):
+            if not window.start <= hit.start < window.end:
+                continue
+            line, counted = line + text.count("\n", counted, hit.start), hit.start
+            speaker = raised.speaker if raised else lines.speaker(hit.lead)
+            clue = Clue(
+                hit.signature,
+                hit.fields,
+                log,
+                line,
+                offset + hit.start - window.start,
+                _quote(text, hit, raised),
+                speaker,
+            )
+            if raised:
+                clue.exception, clue.frames, clue.process = (
+                    raised.text,
+                    raised.frames,
+                    raised.process,
+                )
+            clue.goes_on = (
+                hit.signature.role <= Role.VAGUE
+                and hit.signature.recoverable
+                and _goes_on(text, hit.end)
+            )
+            clue.goes_on |= hit.signature.name == "lightning-member" and _goes_on(text, hit.end)
+            yield clue
+
+    def read(self, log: str, blocks: Iterable[str]) -> None:
+        offset = 0
+        for window in windows(blocks):
+            for clue in self._clues(window, log, offset):
+                identity = (
+                    log,
+                    clue.name,
+                    clue.speaker,
+                    clue.quote,
+                    clue.goes_on,
+                    *clue.fields.values(),
+                )
+                if identity not in self._kept:
+                    self._kept.add(identity)
+                    self.clues.append(clue)
+            offset += window.end - window.start
+
+
+def _quote(text: str, hit: _Hit, raised: Raised | None) -> str:
+    if raised and hit.end - raised.start < 280 and hit.start < raised.end:
+        return raised.text
+    opening = lines.opening(hit.lead)
+    if hit.signature.lead and hit.signature.role >= Role.SYMPTOM and not opening:
+        before = re.search(hit.signature.lead, hit.lead)
+        opening = hit.lead[before.start() :][-120:] if before else ""
+    end = hit.end if hit.signature.role >= Role.EXIT else lines.message_end(text, hit.end)
+    return lines.tidy(opening + text[hit.start : end])

@@ -1,0 +1,59 @@
+"""The form of one known message."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import re
+from dataclasses import dataclass
+
+from ddpguard._explain import vocabulary
+
+
+class Role(enum.IntEnum):
+    """Where one exception holds several known messages, the lowest role speaks for it."""
+
+    CAUSE = 1  # names the fault
+    WAIT = 2  # a collective timed out: compared across ranks
+    SYMPTOM = 3  # suggests a fault, if no cause is in sight
+    EFFECT = 4  # a peer went away
+    VAGUE = 5  # says only that communication failed
+    ECHO = 6  # repeats or follows a failure, and tells nothing
+    INTERRUPT = 7  # the job was ended from outside
+    EXIT = 8  # a launcher tells how a process ended
+    FACT = 9  # about the job: its size, its ranks
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`summary` may use `{who}`, `{exception}` and the named groups of `rest` and `lead`.
+
+    These groups have a meaning: `rank` printed the message, `culprits` are blamed by it,
+    `world` is the number of ranks; and for an exit `status`, `signal`, `local` and `pid`.
+    """
+
+    name: str
+    role: Role
+    start: str  # literal text; white space is free
+    rest: str = ""  # a regular expression for what follows
+    code: str = ""
+    summary: str = ""
+    fix: str = ""
+    note: str = ""
+    lead: str = ""  # must match before it on the line
+    within: str = ""  # must match in the traceback
+    proves: bool = False  # as an exception that ended a process, it has no other reading
+    blames_speaker: bool = False
+    recoverable: bool = False  # scripts catch this one and go on
+    as_warning: bool = False  # counts in a line that is marked as a warning, too
+
+    @functools.cached_property
+    def pattern(self) -> re.Pattern[str]:
+        spaced = r"\s+".join(map(re.escape, self.start.split(" ")))
+        return re.compile(spaced + self.rest.replace(" ", r"\s+"))
+
+    @functools.cached_property
+    def words(self) -> frozenset[bytes]:
+        """A text without these lacks the message. Its ends may be glued to another rank's."""
+        words = vocabulary.words(self.start)
+        return frozenset(words[1:-1] if len(words) > 3 else words)

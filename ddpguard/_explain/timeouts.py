@@ -1,0 +1,221 @@
+"""Compares the ranks whose collectives timed out. A rank that prints a timeout is a waiter."""
+
+from __future__ import annotations
+
+from typing import Callable, Hashable
+
+from ddpguard._explain import advice
+from ddpguard._explain.clue import Clue, likely, locate, ranks_of, who
+from ddpguard._explain.job import Job
+from ddpguard._explain.signature import Role
+from ddpguard._finding import Finding
+from ddpguard._ranks import name_ranks
+
+_MESSAGES = {"SEND", "RECV", "COALESCED", "RECVANYSOURCE"}
+_EQUAL_SIZES = {"ALLREDUCE", "BROADCAST", "REDUCE", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE"}
+_DEFAULT_TIMEOUT_MS = "600000"
+_MOST_SIDES = 4
+_SETUP_CALLS = 2  # a barrier, or DDP's check of the parameters and its first broadcast
+
+
+def _sides(waits: list[Clue], key: Callable[[Clue], Hashable]) -> list[list[Clue]]:
+    """The smallest first."""
+    sides: dict[Hashable, list[Clue]] = {}
+    for wait in waits:
+        sides.setdefault(key(wait), []).append(wait)
+    return sorted(sides.values(), key=lambda side: (len(side), ranks_of(side)))
+
+
+def _call(wait: Clue) -> tuple[str, str]:
+    op = wait.fields.get("op", "")
+    return op, wait.fields.get("elements", "") if op in _EQUAL_SIZES else ""
+
+
+def _describe(wait: Clue) -> str:
+    op, elements = _call(wait)
+    size = f" of {elements} element{'' if elements == '1' else 's'}" if elements else ""
+    number = f" (call {wait.fields['number']})" if "number" in wait.fields else ""
+    return f"{op or 'a collective'}{size}{number}"
+
+
+def _first_of_each_rank(waits: list[Clue]) -> list[Clue]:
+    """Calls that were queued behind the stuck one time out too, and each is printed repeatedly."""
+    firsts: dict[int | None, Clue] = {}
+    for wait in waits:
+        known = firsts.setdefault(wait.rank, wait)
+        if "op" in wait.fields and "op" not in known.fields:
+            firsts[wait.rank] = wait
+        known.frames = known.frames or wait.frames
+    named = [wait for rank, wait in firsts.items() if rank is not None]
+    return named or list(firsts.values())
+
+
+def _hints(wait: Clue) -> list[str]:
+    op, elements = _call(wait)
+    hints = []
+    if (op, elements) == ("ALLREDUCE", "1"):
+        hints.append("an ALLREDUCE of one element is a barrier() or the reduction of a scalar")
+    if op == "_ALLGATHER_BASE":
+        hints.append(
+            "_ALLGATHER_BASE comes from SyncBatchNorm, FSDP or ZeRO-3; it is simply the next call"
+        )
+    if wait.fields.get("ms") == _DEFAULT_TIMEOUT_MS:
+        hints.append(
+            "10 minutes is NCCL's default; if you asked for more, this group did not get it"
+        )
+    return hints
+
+
+def _mismatch(job: Job, sides: list[list[Clue]], remark: str) -> Finding:
+    few, most = sides[0], sides[-1]
+    has_minority = len(most) > len(sides[-2])
+    return likely(
+        "collective-mismatch",
+        f"{who(few)} waited in {_describe(few[0])} while {who(most)} waited in {_describe(most[0])}",
+        ranks_of(wait for side in sides[:-1] for wait in side) if has_minority else [],
+        [
+            *(side[0].quoted for side in (*sides[:-1][: _MOST_SIDES - 1], most)),
+            ""
+            if has_minority
+            else "no side is in the majority, so the log cannot tell which is wrong",
+            remark,
+            *_hints(few[0]),
+        ],
+        advice.FIND_MISMATCH,
+        locate(job.having(Role.WAIT), "timed out"),
+    )
+
+
+def _absent(job: Job, waits: list[Clue]) -> tuple[list[int], list[str]]:
+    """The ranks that did not wait, narrowed down by whatever else they printed."""
+    silent = job.covered - set(ranks_of(waits)) if ranks_of(waits) else frozenset()
+    number = waits[0].number("number")
+    counts = [c for c in job.named("progress", "progress-on-dump") if c.rank in silent]
+    if number is not None and counts:
+        if behind := [clue for clue in counts if int(clue.fields["queued"]) < number]:
+            return ranks_of(behind), [behind[0].quoted]
+        silent -= set(ranks_of(counts))
+    cut_off = [clue for clue in job.having(Role.EFFECT) if clue.rank in silent]
+    if waits[0].name == "gloo-timeout" and len(silent) == 1 and cut_off:
+        return ranks_of(cut_off), [
+            cut_off[0].quoted,
+            "the late rank finds the connection closed, and only looks like the victim",
+        ]
+    return sorted(silent), []
+
+
+def _stalled(job: Job, waits: list[Clue], absent: list[int], clues: list[str]) -> Finding:
+    first = waits[0]
+    seconds = (first.number("ms") or 0) / 1000
+    time = f" {seconds / 60:g} min" if seconds >= 120 else f" {seconds:g} s" if seconds else ""
+    waited = f"{who(waits)} waited{time} in {_describe(first)}"
+    # The launcher ends the other waiters before they can print, so silence in many is no clue.
+    is_telling = bool(absent) and (bool(clues) or len(absent) <= len(waits))
+    if is_telling:
+        summary = (
+            f"{name_ranks(absent)} {'was' if len(absent) == 1 else 'were'} late or stuck; {waited}"
+        )
+        doubt = "a rank that prints no timeout is late, stuck or gone, or its log is missing"
+    else:
+        summary = f"{waited} for a rank that did not come"
+        doubt = (
+            f"it is among {name_ranks(absent)}" if absent else "these logs do not show which rank"
+        )
+    is_alone = len(ranks_of(waits)) == 1 and bool(absent)
+    return likely(
+        "rank-stalled",
+        summary,
+        absent if is_telling else [],
+        [
+            first.quoted,
+            *clues,
+            doubt,
+            f"or else {who(waits)} made a call that no other rank makes" if is_alone else "",
+            *_hints(first),
+        ],
+        advice.LATE_RANK,
+        locate(job.having(Role.WAIT), "timed out"),
+    )
+
+
+def _transport(job: Job, waits: list[Clue]) -> Finding:
+    first, number = waits[0], waits[0].number("number") or 0
+    is_first = number <= _SETUP_CALLS
+    return likely(
+        "transport-stalled",
+        f"{who(waits)} all made the same call, {_describe(first)}, and it did not finish",
+        [],
+        [
+            first.quoted,
+            "this is one of the group's first calls, so the transport may never have worked"
+            if is_first
+            else f"{number - 1} calls on this group came before, so the set-up works",
+            "ranks in other hosts' logs may be missing; calls of equal size from different lines look alike",
+            *_hints(first),
+        ],
+        advice.FIRST_CALL
+        if is_first
+        else f"{advice.LATER_CALL}; to compare the ranks' lines, {advice.GUARD}",
+        locate(job.having(Role.WAIT), "timed out"),
+    )
+
+
+def _all_waited_on_gloo(job: Job, waits: list[Clue]) -> Finding:
+    places = locate(waits, "timed out")
+    lines = [place.source for place in places if not place.caller]
+    is_cycle = bool(lines) and all("recv(" in line or "send(" in line for line in lines)
+    return likely(
+        "deadlock" if is_cycle else "collective-mismatch",
+        f"{who(waits)} all timed out, so they waited for one another",
+        [],
+        [
+            waits[0].quoted,
+            "gloo does not say which call each rank was in; a broken network looks the same",
+        ],
+        "let one side send first while the other receives" if is_cycle else advice.FIND_MISMATCH,
+        places,
+    )
+
+
+def compare(job: Job, timeouts: list[Clue]) -> Finding:
+    waits = _first_of_each_rank(timeouts)
+    # In a subgroup the watchdog's rank is not the global one, and its count is the group's own.
+    calls = [
+        wait
+        for wait in waits
+        if "op" in wait.fields
+        and wait.fields["op"] not in _MESSAGES
+        and wait.number("member") in (None, wait.rank)
+    ]
+    positions = _sides(calls, lambda wait: wait.fields.get("number"))
+    for position in reversed(positions):
+        if len(sides := _sides(position, _call)) > 1:
+            return _mismatch(
+                job,
+                sides,
+                "the watchdog does not name the group; in different groups these may both be right",
+            )
+    absent, clues = _absent(job, waits)
+    ranks = ranks_of(waits)
+    is_everyone = len(ranks) == job.world > 1 and (job.is_sized or len(ranks) % 2 == 0)
+    if absent or not is_everyone:
+        return _stalled(job, waits, absent, clues)
+    if len(positions) > 1:
+        return _mismatch(
+            job,
+            positions,
+            "the ranks are at different points: one made an extra call, or skipped one",
+        )
+    if len(calls) == len(waits):
+        return _transport(job, waits)
+    if all(wait.name == "gloo-timeout" for wait in waits):
+        return _all_waited_on_gloo(job, waits)
+    return (
+        _mismatch(
+            job,
+            sides,
+            "messages and subgroups count their own calls, so this may be a cycle of waits",
+        )
+        if len(sides := _sides(waits, _call)) > 1
+        else _transport(job, waits)
+    )

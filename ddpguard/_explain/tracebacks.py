@@ -1,0 +1,151 @@
+"""Finds Python exceptions and their frames, in tracebacks that may be interleaved or flattened."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from dataclasses import dataclass
+from typing import Iterator, NamedTuple
+
+from ddpguard._explain import lines
+from ddpguard._explain.windows import AFTER, BEFORE, Window
+
+_HEADER = re.compile(r"Traceback \(most recent call last\)")
+_SUFFIX = re.compile(r"E(?:rror|xception)(?=:|[ \t]*(?:[\r\n]|$)| [\[EWD]| Traceback)|KeyboardInt")
+_NAME_START = re.compile(r"(?<![\w.])(?:[a-z_]\w*\.)*_?(?:[A-Z]\w*)?$")
+_NAME = re.compile(r"(?:(?:\w+\.)+\w+|[A-Z]\w+)(?=:|$)")
+_WORD = re.compile(r"[\w.]+")
+_FRAME = re.compile(
+    r'File "(?P<file>[^"\n]{0,300})",\s+line\s+(?P<line>\d{1,7})(?:, in ?(?P<function>[\w<>.]*))?'
+    r"|\u2502 (?P<boxed>[^\s\u2502]{1,300}\.py):(?P<row>\d{1,7}) in (?P<name>[\w<>.]*)"  # rich
+    r"|Traceback \(most recent call last\)"
+)
+_LIBRARY = re.compile(
+    r"(site|dist)-packages|[/\\]lib(64)?[/\\]python[\d.]*[/\\]|[/\\]Lib[/\\]|^<|^$|/bin/[\w-]+$"
+    r"|(^|[/\\])(torch|ddpguard)[/\\]|^runpy\.py"
+)
+_SPAWNED = re.compile(r"Process (\d{1,6}) terminated with the following error:")
+_HARMLESS = re.compile(r"Exception ignored |--- Logging error ---|Error in atexit")
+_CHAINED = re.compile(r"During handling of the above|The above exception was the direct")
+_MOST_FRAMES = 60
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str
+
+    @property
+    def is_users(self) -> bool:
+        return not _LIBRARY.search(self.file)
+
+
+@dataclass
+class Raised:
+    start: int
+    end: int
+    text: str  # `KeyError: 'label'`
+    speaker: lines.Speaker
+    frames: list[Frame]  # innermost first
+    process: int | None  # the index that mp.spawn gave
+    is_harmless: bool  # Python says that it ignored this one
+    follows: Raised | None  # the one that was being handled
+
+    @property
+    def kind(self) -> str:
+        return self.text.partition(":")[0].rpartition(".")[2]
+
+
+def _by_name(window: Window) -> Iterator[int]:
+    for match in _SUFFIX.finditer(window.text, window.start):
+        if match.start() >= window.end:
+            return
+        name = _NAME_START.search(window.text[max(0, match.start() - 120) : match.start()])
+        if name and (name[0] or match[0] != "Error"):
+            yield match.start() - len(name[0])
+
+
+def _by_layout(window: Window) -> Iterator[int]:
+    """An exception of any name is the first line of a traceback that is not indented."""
+    for header in _HEADER.finditer(window.text, window.start, window.end):
+        prefix, position, is_inside = lines.lead(window.text, header.start()), header.end(), False
+        for line in window.text[position : position + AFTER].split("\n"):
+            if position > header.end() and line.startswith(prefix):
+                if not line.startswith(" ", len(prefix)):
+                    if is_inside and _NAME.match(line, len(prefix)):
+                        yield position + len(prefix)
+                    break
+                is_inside = True
+            position += len(line) + 1
+
+
+def candidates(window: Window, most: int) -> list[int]:
+    found = (itertools.islice(finder(window), most) for finder in (_by_name, _by_layout))
+    return sorted(set(itertools.chain(*found)))
+
+
+def _source(text: str, frame: re.Match[str], limit: int, who: lines.Speaker) -> str:
+    rest = text[frame.end() : min(limit, frame.end() + 600)].split("\n")
+    if rest[0].strip() or len(rest) == 1:  # newlines were lost
+        source = re.sub(r"^\s*(\[\w+\]:)?", "", rest[0])
+        return source[: lines.message_end(source, 0)]
+    indent = len(lines.lead(text, frame.start()))
+    is_own = lines.speaker(rest[1][:indent]) == who and 'File "' not in rest[1]
+    return rest[1][indent:] if is_own else ""
+
+
+def _frames(text: str, start: int, end: int, who: lines.Speaker) -> tuple[list[Frame], int]:
+    """Also where the traceback begins."""
+    frames: list[Frame] = []
+    begin = end
+    for match in reversed(list(_FRAME.finditer(text, start, end))):
+        if lines.speaker(lines.lead(text, match.start())) != who:
+            continue
+        if not frames and text.count("\n", match.end(), end) > 200:
+            break
+        begin = match.start()
+        if not (match["line"] or match["row"]):
+            break
+        if match["row"]:
+            frames.append(Frame(match["boxed"], int(match["row"]), match["name"], ""))
+        elif len(frames) < _MOST_FRAMES:
+            source = lines.tidy(_source(text, match, end, who).rstrip("^~ "), 120)
+            frames.append(Frame(match["file"], int(match["line"]), match["function"] or "", source))
+    return frames, begin
+
+
+def read(text: str, positions: list[int]) -> list[Raised]:
+    found: list[Raised] = []
+    latest: dict[lines.Speaker, Raised] = {}
+    for position in positions:
+        before = lines.lead(text, position)
+        who = lines.speaker(before)
+        previous = latest.get(who)
+        name = _WORD.match(text, position)
+        is_inside_message = previous is not None and position < previous.end
+        if name is None or is_inside_message or before.endswith(("except ", "raise ", " in ")):
+            continue
+        start = max(position - BEFORE, previous.end if previous else 0)
+        frames, begin = _frames(text, start, position, who)
+        has_message = text.startswith(":", name.end())
+        end = lines.message_end(text, name.end()) if has_message else name.end()
+        preamble = text[max(start, begin - 400) : begin]
+        spawned = _SPAWNED.search(preamble)
+        follows = previous if _CHAINED.search(preamble) else None
+        process = int(spawned[1]) if spawned else None
+        raised = Raised(
+            position,
+            end,
+            lines.tidy(text[position:end]),
+            who,
+            frames,
+            follows.process if follows else process,
+            follows.is_harmless if follows else bool(_HARMLESS.search(preamble)),
+            follows,
+        )
+        # `DistBackendError: ...` goes on with `ncclSystemError: ...`, which is no new exception.
+        if frames or previous is None or position - previous.end > 2000:
+            latest[who] = raised
+            found.append(raised)
+    return found

@@ -1,0 +1,98 @@
+"""Cleans blocks of text, and gives each the edges of its neighbours."""
+
+from __future__ import annotations
+
+import collections
+import html
+import re
+from dataclasses import dataclass
+from typing import Iterable, Iterator
+
+BEFORE, AFTER = 1 << 15, 1 << 13
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,300}\x07|\(B)")
+# Colours as a pager, syslog or JSON spells them.
+_SPELLED_ESCAPES = {
+    lead: re.compile(re.escape(lead) + r"[\d;]{0,20}[mKA]")
+    for lead in ("^[[", "#033[", "\\u001b[", "\\x1b[", "\u241b[")
+}
+_LOOKALIKES = {"\0": "", "\xa0": " ", "\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"}
+_TERMINAL_WIDTHS = range(60, 321)
+_OPENS_LINE = re.compile(r'\s*(\[rank\d+\]|File "|Traceback \(|[\w.]+Error: )')
+
+
+@dataclass
+class Window:
+    """What begins in `text[start:end]` belongs to this window; the rest is context."""
+
+    text: str
+    start: int
+    end: int
+    first_line: int  # the number of the line at `start`
+    is_last: bool
+
+
+def _unwrap(text: str) -> str:
+    """Joins the lines that a terminal broke at its edge. Later lines keep their numbers."""
+    if max(map(len, text[:BEFORE].split("\n"))) > _TERMINAL_WIDTHS.stop:
+        return text
+    lines = text.split("\n")
+    width = max(map(len, lines))
+    if width not in _TERMINAL_WIDTHS:
+        return text
+    # Wrapped lines begin and end anywhere; lines that are merely equally long look alike.
+    full = collections.Counter(
+        line[:4].strip("0123456789 ") for line in lines if len(line) == width
+    )
+    if len(full) < 2:
+        return text
+    joined, owed = [], 0
+    for line, following in zip(lines, lines[1:]):
+        if len(line) == width and not _OPENS_LINE.match(following):
+            joined.append(line)
+            owed += 1
+        else:
+            joined.append(line + "\n" * (owed + 1))
+            owed = 0
+    return "".join(joined) + lines[-1] + "\n" * owed
+
+
+def clean(text: str) -> str:
+    if "\x1b" in text:
+        text = _ESCAPE.sub("", text)
+    for lead, escape in _SPELLED_ESCAPES.items():
+        if lead[0] in text:
+            text = escape.sub("", text)
+    for character, plain in _LOOKALIKES.items():
+        if character in text:
+            text = text.replace(character, plain)
+    if "\r" in text:
+        text = text.replace("\r\n", "\n")
+    if "\\" in text and ('File \\"' in text or '\\n"' in text):  # lines inside JSON strings
+        text = text.replace("\\n", "\r").replace('\\"', '"')
+    if "&" in text and "File &quot;" in text:
+        text = html.unescape(text)
+    return _unwrap(text)
+
+
+def _at_least(size: int, blocks: Iterable[str]) -> Iterator[str]:
+    """A short block joins the one before, so the last window holds the whole end of the log."""
+    held = ""
+    for block in blocks:
+        if len(block) >= size and held:
+            yield held
+            held = ""
+        held += block
+        if len(held) > 64 * size:
+            yield held
+            held = ""
+    yield held
+
+
+def windows(blocks: Iterable[str]) -> Iterator[Window]:
+    cleaned = map(clean, _at_least(2 * BEFORE, blocks))
+    before, body, line = "", next(cleaned), 1
+    for following in cleaned:
+        text = "".join((before, body, following[:AFTER]))
+        yield Window(text, len(before), len(before) + len(body), line, False)
+        before, body, line = body[-BEFORE:], following, line + body.count("\n")
+    yield Window(before + body, len(before), len(before) + len(body), line, True)
