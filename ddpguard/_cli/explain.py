@@ -52,7 +52,8 @@ def _opened(path: str) -> Iterator[io.BufferedReader]:
     except IsADirectoryError:
         example = os.path.join(path, "*.log")
         raise LogError(
-            f"{path} is a folder; name its logs, as in {example}, or use `ddpguard report` for a run's folder"
+            f"{path} is a folder; name its logs, as in {example}, or use `ddpguard report` for "
+            "a run's folder"
         ) from None
     except OSError as error:
         raise LogError(f"cannot read {path}: {error.strerror}") from None

@@ -41,7 +41,10 @@ MORE_DEVICES = (
     "start fewer ranks on this host, or make more GPUs visible (CUDA_VISIBLE_DEVICES, "
     "docker --gpus, SLURM --gres); if each task is bound to one GPU, use cuda:0"
 )
-SPAWN = "start the processes with the 'spawn' method or with torchrun, or touch CUDA only after the fork"
+SPAWN = (
+    "start the processes with the 'spawn' method or with torchrun, or touch CUDA only "
+    "after the fork"
+)
 SHM = "docker: --shm-size=8g or --ipc=host; Kubernetes: mount an emptyDir with medium Memory there"
 HOST_MEMORY = (
     "look for the out-of-memory killer (`dmesg`) or a scheduler's limit; if it is memory, "

@@ -15,7 +15,8 @@ from ddpguard._ranks import name_ranks
 _MOST_QUOTES = 3
 # Such an exception may be another rank's fault, in words that the catalogue lacks.
 _COMMUNICATION = re.compile(
-    r"(?i)nccl|gloo|c10d|store|socket|connect|peer|pipe|time.?out|timed out|signal|Dist\w+Error|ray\."
+    r"(?i)nccl|gloo|c10d|store|socket|connect|peer|pipe|time.?out|timed out|signal|"
+    r"Dist\w+Error|ray\."
     r"|torch.distributed|CUDA|cublas|cudnn"
 )
 
@@ -38,19 +39,21 @@ def _is_proof(job: Job, alike: list[Clue]) -> bool:
     first = alike[0]
     if not first.signature.proves or any(other.precedes(first) for other in job.having(Role.WAIT)):
         return False
-    failure = job.first_failure()
     if first.signature.code != "rank-raised":
-        has_ended = failure is not None or first.speaker.rank is not None or bool(first.frames)
-        return has_ended and not (first.goes_on and failure is None)
+        is_marked = first.speaker.rank is not None and bool(first.frames)
+        has_ended = job.first_failure() is not None or (first.ends_log and bool(first.frames))
+        return is_marked or (has_ended and not first.goes_on)
     trace = first.exception + " ".join(frame.file for frame in first.frames[:1])
     if first.signature is EXCEPTION and _COMMUNICATION.search(trace):
         return False
     # Only torch's hook for uncaught exceptions marks a traceback with the global rank.
-    is_uncaught = all(
-        c.frames and c.speaker.rank is not None and not c.speaker.is_local for c in alike
-    )
+    is_uncaught = bool(first.frames) and first.speaker.rank is not None
     has_failed = set(ranks_of(alike)) & set(_failed_with_exception(job, first.log))
-    return is_uncaught and bool(has_failed)
+    return is_uncaught and not first.speaker.is_local and bool(has_failed)
+
+
+def _is_under_torchrun(job: Job) -> bool:
+    return bool(job.named("torchrun-frame")) and not job.named("launch-module")
 
 
 def _refine_barrier(finding: Finding, clue: Clue) -> None:
@@ -116,6 +119,12 @@ def explain(job: Job, alike: list[Clue], may_prove: bool) -> Finding:
         location.ranks = location.ranks or speakers
     if first.name.startswith("store-barrier"):
         _refine_barrier(finding, first)
+    elif first.name == "not-initialised" and _is_under_torchrun(job):
+        finding.code, finding.fix = "local-rank-ignored", advice.LOCAL_RANK
+        finding.evidence[-1] = (
+            "torchrun passes no --local_rank, so a script that waits for it skips set-up; "
+            "or else the call comes before init_process_group"
+        )
     elif signature.code == "device-shared":
         _refine_device(finding, job, alike)
     if first.process is not None and first.speaker.rank is None:
@@ -127,12 +136,11 @@ def explain(job: Job, alike: list[Clue], may_prove: bool) -> Finding:
 
 def ignored_local_rank(job: Job, alike: list[Clue]) -> Finding | None:
     """torchrun passes no --local_rank, so a script that uses that argument has its default."""
-    first = alike[0]
-    if first.signature.code != "device-shared" and first.name != "not-initialised":
+    if alike[0].signature.code != "device-shared":
         return None
     using = re.compile(r"\b(?:args?|opts?|FLAGS)\.local_rank\b")
     frame = next((f for clue in alike for f in clue.frames if using.search(f.source)), None)
-    if frame is None or not job.named("torchrun-frame") or job.named("launch-module"):
+    if frame is None or not _is_under_torchrun(job):
         return None
     return likely(
         "local-rank-ignored",

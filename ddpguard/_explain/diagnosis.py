@@ -39,10 +39,14 @@ def _firsts(clues: list[Clue]) -> list[Clue]:
     return list({clue.log: clue for clue in reversed(clues)}.values())
 
 
-def _was_survived(clue: Clue, has_failed: bool) -> bool:
-    if not clue.goes_on or (clue.exception and clue.speaker.rank is not None and clue.frames):
-        return False
-    return not has_failed or not clue.exception
+def _place(clue: Clue) -> object:
+    """An exception that a script survived is taken as handled wherever it is raised again."""
+    return (clue.name, clue.exception.partition(":")[0], *clue.frames) if clue.frames else clue
+
+
+def _may_be_handled(clue: Clue, has_failed: bool) -> bool:
+    is_uncaught = bool(clue.frames) and clue.speaker.rank is not None
+    return not is_uncaught and not (has_failed and clue.exception)
 
 
 class _Evidence:
@@ -53,7 +57,10 @@ class _Evidence:
         stops = _firsts(self.interrupts)
         has_failed = bool(job.having(Role.EXIT, Role.ECHO))
         passed = job.named("store-barrier-passed")[-1:]
-        self.survived = [clue for clue in job.clues if _was_survived(clue, has_failed)]
+        went_on = {_place(clue) for clue in job.clues if clue.goes_on}
+        self.survived = [
+            c for c in job.clues if _place(c) in went_on and _may_be_handled(c, has_failed)
+        ]
         dropped = set(self.survived)
         dropped.update(
             c for c in job.named("store-barrier-waiting") if any(map(c.precedes, passed))
@@ -125,7 +132,8 @@ def _name_effects(job: Job, found: _Evidence, root: Finding) -> None:
     is_mismatch = root.code in ("collective-mismatch", "deadlock")
     if failure and failure.rank is not None and failure.rank in ranks_of(hurt) and not is_mismatch:
         root.evidence.append(
-            f"torchrun names rank {failure.rank} as the root cause, but it was a waiter: it only failed first"
+            f"torchrun names rank {failure.rank} as the root cause, but it was a waiter: it "
+            "only failed first"
         )
 
 

@@ -9,18 +9,29 @@ from ddpguard._explain.signature import Role
 from ddpguard._finding import PROVEN, Finding
 from ddpguard._ranks import name_ranks
 
-_NATIVE = "native code crashed; `python -X faulthandler` shows the line; check that extensions are built for this torch"
+_NATIVE = (
+    "native code crashed; `python -X faulthandler` shows the line; "
+    "check that extensions are built for this torch"
+)
 # Signals that neither a waiter nor a launcher's clean-up causes.
 FATAL = {
     "SIGKILL": advice.HOST_MEMORY,
     "SIGSEGV": _NATIVE,
     "SIGILL": _NATIVE,
     "SIGFPE": _NATIVE,
-    "SIGBUS": "a mapped file could not be read or written; check the room in /dev/shm and on disk",
+    "SIGBUS": (
+        "a mapped file could not be read or written; "
+        "check the room in /dev/shm (docker: --shm-size) and on disk"
+    ),
 }
+_AFTER_TIMEOUT = ("nccl-aborted", "taken-down", "gloo-pair-closed", "dump-signal", "work-failed")
 _OTHER_FIXES = {
-    "SIGABRT": "native code aborted the process; look for its message above, and in the other ranks' logs",
-    "SIGTERM": "find who sent it: a scheduler, a person, or the launcher after a failure on another host",
+    "SIGABRT": (
+        "native code aborted the process; look for its message above, and in the other ranks' logs"
+    ),
+    "SIGTERM": (
+        "find who sent it: a scheduler, a person, or the launcher after a failure on another host"
+    ),
 }
 
 
@@ -65,7 +76,7 @@ def exited(exits: list[Clue]) -> Finding:
 
 def lost_peer(job: Job, effects: list[Clue]) -> Finding:
     first, hurt = effects[0], ranks_of(effects)
-    if first.name in ("nccl-aborted", "taken-down", "gloo-pair-closed"):
+    if all(effect.name in _AFTER_TIMEOUT for effect in effects):
         return likely(
             "rank-stalled",
             f"a collective failed or timed out on {who(effects)}, and this log does not show why",
@@ -85,7 +96,8 @@ def lost_peer(job: Job, effects: list[Clue]) -> Finding:
         others if is_known else [],
         [
             first.quoted,
-            "a closed connection is an effect: the peer exited, was killed, or had timed out itself",
+            "a closed connection is an effect: the peer exited, was killed, or had timed "
+            "out itself",
             "torchrun lists no failure of that peer, so it ended normally or ran on another host"
             if left
             else "",
@@ -111,12 +123,13 @@ def never_started(job: Job) -> Finding | None:
         return None
     return likely(
         "rank-missing",
-        f"{name_ranks(missing)} of {world} did not reach init_process_group, as far as these logs show",
+        f"{name_ranks(missing)} of {world} did not reach init_process_group, as far as these "
+        "logs show",
         missing,
         [
             members[-1].quoted,
             "Lightning prints this line for each rank, and the set-up did not end",
         ],
-        "under SLURM use srun, with --ntasks-per-node equal to `devices` and --nodes to `num_nodes`; "
-        + advice.ALL_RANKS,
+        "under SLURM use srun, with --ntasks-per-node equal to `devices` and --nodes to "
+        "`num_nodes`; " + advice.ALL_RANKS,
     )

@@ -47,6 +47,13 @@ SIGNATURES = (
         for name, start in (("progress", "last enqueued"), ("progress-on-dump", "Last enqueued"))
     ),
     Signature(
+        "work-timeout",
+        Role.WAIT,
+        "Timeout at NCCL work:",
+        r" (?P<number>\d{1,15})\b",
+        lead=_GROUP_RANK,
+    ),
+    Signature(
         "gloo-timeout",
         Role.WAIT,
         "Timed out waiting",
@@ -94,7 +101,10 @@ SIGNATURES = (
             code="rank-frozen",
             summary="NCCL's watchdog thread was itself blocked on {who}",
             note="a CUDA call or the GIL holds it; this also happens during teardown",
-            fix=f"call destroy_process_group on every rank; check `dmesg` for Xid errors; {advice.GUARD}",
+            fix=(
+                "call destroy_process_group on every rank; check `dmesg` for Xid errors; "
+                f"{advice.GUARD}"
+            ),
         )
         for name, start, rest in (
             ("heartbeat", "Heartbeat monitor timed out!", ""),
@@ -156,8 +166,8 @@ SIGNATURES = (
             (
                 "nccl-truncated",
                 Role.CAUSE,
-                "essage truncated : receiv",
-                r"\w+ \d+ bytes instead of",
+                "truncated :",
+                r" receiv\w+ \d+ bytes instead of",
             ),
             ("nccl-ras", Role.VAGUE, "launched up to operation", r" \d+"),
         )
@@ -171,7 +181,9 @@ SIGNATURES = (
             code="collective-mismatch",
             fix=advice.FIND_MISMATCH,
             within=r"_tensor_to_object|all_gather_object|broadcast_object_list|gather_object",
-            summary="{who} read garbage in an object collective, so another rank was in another call",
+            summary=(
+                "{who} read garbage in an object collective, so another rank was in another call"
+            ),
         )
         for name, start, rest in (
             ("object-size", "Tried to allocate more than 1EB", ""),
@@ -270,7 +282,9 @@ SIGNATURES = (
         code="model-mismatch",
         blames_speaker=True,
         fix=advice.SAME_MODEL,
-        summary="the ranks built different models: a parameter has other {what} on {who} than on rank 0",
+        summary=(
+            "the ranks built different models: a parameter has other {what} on {who} than on rank 0"
+        ),
     ),
     Signature(
         "sync-batch-norm",
@@ -290,7 +304,10 @@ SIGNATURES = (
             code="transport-stalled",
             summary="an InfiniBand or RoCE transfer failed on {who}",
             note="the fabric is at fault, or the peer had ended",
-            fix="check the peer's log first, then the links (`ibstat`), NCCL_IB_HCA and NCCL_IB_GID_INDEX",
+            fix=(
+                "check the peer's log first, then the links (`ibstat`), NCCL_IB_HCA and "
+                "NCCL_IB_GID_INDEX"
+            ),
         )
         for name, start in (
             ("infiniband", "NET/IB : Got completion"),
@@ -302,11 +319,11 @@ SIGNATURES = (
     Signature("broken-pipe", Role.EFFECT, "Broken pipe", lead=_BY_TORCH),
     Signature("store-closed", Role.EFFECT, "ailed to recv, got 0 bytes"),
     Signature("nccl-closed", Role.EFFECT, "Connection closed by remote peer"),
-    Signature("nccl-remote", Role.EFFECT, "ncclRemoteError:"),
+    Signature("nccl-remote", Role.EFFECT, "ncclRemoteError:", " A call failed"),
     Signature(
         "nccl-remote-text", Role.EFFECT, "remote process exited or there was a network error"
     ),
-    Signature("rendezvous-lost", Role.EFFECT, "RendezvousConnectionError:"),
+    Signature("rendezvous-lost", Role.EFFECT, "RendezvousConnectionError:", " The connection"),
     Signature("rendezvous-closed", Role.EFFECT, "RendezvousClosedError", within="."),
     Signature("gloo-pair-closed", Role.EFFECT, "Application timeout caused pair closure"),
     Signature(
@@ -315,6 +332,8 @@ SIGNATURES = (
         "NCCL communicator was aborted on rank",
         r" (?P<member>\d{1,6})",
     ),
+    Signature("dump-signal", Role.EFFECT, "a dump signal due to a collective timeout"),
+    Signature("work-failed", Role.EFFECT, "detected by watchdog at work"),
     Signature("taken-down", Role.EFFECT, "Some NCCL operations have failed or timed out"),
     *(
         Signature(
@@ -332,7 +351,8 @@ SIGNATURES = (
             (
                 "nccl-error",
                 "NCCL error",
-                r"[^\n]{0,200}?(?P<reason>unhandled \w+ error|internal error|invalid (?:usage|argument))",
+                r"[^\n]{0,200}?(?P<reason>unhandled \w+ error|internal error|invalid (?:usage|"
+                r"argument))",
             ),
             (
                 "nccl-error-number",

@@ -54,7 +54,30 @@ SIGNATURES = (
         summary="CUDA_VISIBLE_DEVICES was probably set after it had been read",
         note="torch had cached the number of GPUs (importing torchvision does that), which is now "
         "too high; MIG can do the same. `originally invoked at` shows the import, not the fault",
-        fix="set CUDA_VISIBLE_DEVICES in the shell, or at the top of the script before torch is imported",
+        fix=(
+            "set CUDA_VISIBLE_DEVICES in the shell, or at the top of the script before torch "
+            "is imported"
+        ),
+    ),
+    *(
+        Signature(
+            name,
+            Role.CAUSE,
+            start,
+            lead=lead,
+            within=r"\b_worker_loop\b",
+            code="cuda-before-fork",
+            summary="a DataLoader worker of {who} used CUDA, which a forked process cannot",
+            fix=(
+                "keep the data set and collate_fn on the CPU, or pass "
+                "multiprocessing_context='spawn'"
+            ),
+            blames_speaker=True,
+        )
+        for name, start, lead in (
+            ("worker-fork", "Cannot re-initialize CUDA in forked subprocess", ""),
+            ("worker-initialization", "initialization error", _CUDA_FAILED),
+        )
     ),
     *(
         Signature(
@@ -114,7 +137,7 @@ SIGNATURES = (
             proves=True,
         )
         for name, start, rest, lead in (
-            ("gpu-memory", "out of memory. Tried to allocate", "", ""),
+            ("gpu-memory", "out of memory. Tried to allocate", "(?! more than 1EB)", ""),
             ("gpu-memory-driver", "out of memory", "", _CUDA_FAILED),
             ("gpu-memory-nccl", "Failed to CUDA calloc", "", ""),
         )

@@ -35,6 +35,14 @@ SIGNATURES = (
         f" {_STATUS}",
         lead=r"process (?P<local>\d{1,4})\s+$",
     ),
+    Signature(
+        "signal-received",
+        Role.EXIT,
+        "received by PID",
+        r" (?P<pid>\d+)",
+        lead=r"[Ss]ignal \d+ \((?P<signal>SIG[A-Z]+)\) $",
+    ),
+    Signature("signal-caught", Role.EXIT, "Caught signal", r" (?P<number>4|7|8|11) \([A-Z]"),
     Signature("old-launcher-signal", Role.EXIT, "died with <Signals.", r"(?P<signal>SIG[A-Z]+)"),
     Signature(
         "old-launcher-status",
@@ -86,7 +94,6 @@ SIGNATURES = (
         "Unable to shutdown process",
         r" (?P<pid>\d+) via",
     ),
-    Signature("old-launcher-killing", Role.FACT, "Killing subprocess", r" (?P<pid>\d+)"),
     Signature("torchrun-frame", Role.FACT, "bin/torchrun", '", line'),
     Signature("launch-module", Role.FACT, "distributed/launch.py"),
     Signature("world-size", Role.FACT, "world_size", _WORLD, lead=r"(?<![a-z]_)$"),
@@ -98,6 +105,7 @@ SIGNATURES = (
         Role.FACT,
         "GLOBAL_RANK:",
         r" (?P<rank>\d{1,6}), MEMBER: \d+/(?P<world>\d{1,6})",
+        recoverable=True,
     ),
     Signature("lightning-ready", Role.FACT, "All distributed processes registered"),
     Signature("lightning-ready-old", Role.FACT, "All DDP processes registered"),
@@ -175,7 +183,7 @@ SIGNATURES = (
         )
         for name, start, rest in (
             ("slurm-oom", "Detected", r" [1-9]\d* oom[-_]kill event"),
-            ("kernel-oom", "of memory: Kill", r"(?:ed)? process \d+"),
+            ("kernel-oom", "of memory: Killed process", r" \d+"),
             ("kubernetes-oom", "Reason: OOMKilled", ""),
             ("ray-oom", "killed due to the node running low on memory", ""),
         )
@@ -214,7 +222,8 @@ SIGNATURES = (
         "bad-arguments",
         Role.CAUSE,
         ".py: error:",
-        r" (?P<problem>(?:unrecognized arg|argument |the following arg)(?![^\n]{0,200}--local[-_]rank))",
+        r" (?P<problem>(?:unrecognized arg|argument |the following arg)(?![^\n"
+        r"]{0,200}--local[-_]rank))",
         code="rank-exited",
         summary="the script refused its command line",
         fix="mend the arguments; the launcher's own options go before the script's name",

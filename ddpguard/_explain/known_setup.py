@@ -206,7 +206,7 @@ SIGNATURES = (
         "communicator-timeout",
         Role.SYMPTOM,
         "ncclUniqueId from [0] via c10d key-value store",
-        r"[^\n]{0,200}?got error: (?:Socket Timeout|wait timeout)",
+        r"[^\n]{0,200}?got error: (?:\w+ )?[Tt]ime(?:out|d out)",
         code="rank-stalled",
         fix=advice.LATE_RANK,
         summary="the group's first rank did not reach its first NCCL call; {who} waited for it",
@@ -251,6 +251,7 @@ SIGNATURES = (
         )
         for name, start, rest in (
             ("socket-timeout", "Socket Timeout", ""),
+            ("key-timeout-old", "Timeout waiting for key:", ""),
             ("key-timeout", "wait timeout after", r" \d+ms, keys:"),
         )
     ),
@@ -312,6 +313,7 @@ SIGNATURES = (
             ),
             ("nccl-connect", "socketStartConnect: Connect to", r" \S+ failed", False),
             ("nccl-connect-old", "NCCL WARN Connect to", r" \S+ failed", False),
+            ("nccl-connect-net", "NCCL WARN Net : Connect to", r" \S+ failed", False),
             ("nccl-poll", "socketPollConnect:", r" [Cc]onnect", True),
         )
     ),

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 _LONGEST_LEAD, _LONGEST_MESSAGE = 600, 1200
 _RANK = re.compile(
-    r"\[rank(\d{1,6})\]:|\[\d+,(\d{1,6})\]<std(?:out|err)>:|\[(?:default|trainer)(?P<local>\d{1,3})\]:"
+    r"\[rank(\d{1,6})\]:|\[\d+,(\d{1,6})\]<std(?:out|err)>:|\[(?:default|"
+    r"trainer)(?P<local>\d{1,3})\]:"
 )
 # srun --label, Ray, kubectl --prefix, docker compose, pdsh.
 _LABEL = re.compile(
@@ -27,7 +28,7 @@ _OPENER = re.compile(r"\[[EWI]\d{0,4} |what\(\):|\b[\w.]{0,80}(?:Error|Exception
 _WARNING = re.compile(r"\[W\d{0,4} |\bW\d{4} |Warning: |\bWARNING\b|\[(?i:warning)\]")
 _ERROR = re.compile(r"\[E\d{0,4} |what\(\):|(?:Error|Exception): |\bERROR\b")
 _PROGRAM_TEXT = re.compile(
-    r"""(?:\b(?:raise [\w.]+\(|(?:el)?if |or |print\(|match=|grep (?:-\w+ )*)|^\s+)[fr]?["']$"""
+    r"""(?:\b(?:raise [\w.]+\(|(?:el)?if |print\(|match=|grep (?:-\w+ )*)|^\s+)[fr]?["'][\w :]{0,20}$"""
 )
 
 
@@ -38,6 +39,11 @@ class Speaker(NamedTuple):
     is_local: bool = False  # the rank counts within one host
     label: str = ""
     task: int | None = None  # srun's number: a rank, or a host if each task is a launcher
+
+    def may_be(self, other: Speaker) -> bool:
+        """A label is lost where a progress bar, or another line, came first."""
+        has_both = self.label and other.label
+        return self.rank == other.rank and not (has_both and self.label != other.label)
 
 
 def lead(text: str, position: int) -> str:
@@ -51,7 +57,7 @@ def _after_last(pattern: re.Pattern[str], text: str) -> str:
 
 
 def speaker(before: str) -> Speaker:
-    label = _LABEL.match(before)
+    label = _LABEL.match(before) if len(before) < _LONGEST_LEAD else None
     task = int(label["task"]) if label and label["task"] else None
     marks = list(_RANK.finditer(before))
     if not marks or _BREAK.search(before, marks[-1].end()):

@@ -99,7 +99,8 @@ GROUPS = (
                 "warning.",
                 "Depends on the signal.",
                 wrong=(
-                    "images = [load(path) for path in paths]  # in every rank, until memory runs out"
+                    "images = [load(path) for path in paths]  # in every rank, until "
+                    "memory runs out"
                 ),
                 right=("def __getitem__(self, index):\n    return load(self.paths[index])"),
             ),
@@ -149,7 +150,8 @@ GROUPS = (
                 "All ranks made the call, and it does not finish.",
                 "First call: P2P, ACS/IOMMU, interfaces. Later: links and GPUs.",
                 wrong=(
-                    "torchrun --nnodes=2 ... train.py  # NCCL picks an interface that the peer cannot reach"
+                    "torchrun --nnodes=2 ... train.py  # NCCL picks an interface that the peer "
+                    "cannot reach"
                 ),
                 right=("NCCL_SOCKET_IFNAME=eth0 torchrun --nnodes=2 ... train.py"),
                 language="sh",

@@ -41,7 +41,8 @@ GROUPS = (
                 "Use `env://`; check the address.",
                 wrong=(
                     "# under torchrun\n"
-                    'dist.init_process_group("nccl", "tcp://127.0.0.1:23456", rank=rank, world_size=size)'
+                    'dist.init_process_group("nccl", "tcp://127.0.0.1:23456", rank=rank, '
+                    "world_size=size)"
                 ),
                 right=('dist.init_process_group("nccl", "env://")'),
             ),
@@ -50,10 +51,12 @@ GROUPS = (
                 "Two processes claim one rank.",
                 "Give each its own, or each job its own port.",
                 wrong=(
-                    'dist.init_process_group("nccl", rank=local_rank, world_size=size)  # on two hosts'
+                    'dist.init_process_group("nccl", rank=local_rank, world_size=size)  # on '
+                    "two hosts"
                 ),
                 right=(
-                    'dist.init_process_group("nccl", rank=node * per_node + local_rank, world_size=size)'
+                    'dist.init_process_group("nccl", rank=node * per_node + local_rank, '
+                    "world_size=size)"
                 ),
             ),
             Page(
@@ -147,7 +150,8 @@ GROUPS = (
                 "Warning: the GPU was over 90% full before the job used it.",
                 "End what holds it.",
                 wrong=(
-                    "torchrun --nproc_per_node=8 train.py  # ranks of the last run still hold the GPUs"
+                    "torchrun --nproc_per_node=8 train.py  # ranks of the last run still "
+                    "hold the GPUs"
                 ),
                 right=('nvidia-smi  # lists the processes on each GPU\nkill "$LEFTOVER_PID"'),
                 language="sh",
@@ -174,7 +178,8 @@ GROUPS = (
                 "Return every key, with a zero loss.",
                 wrong=('if len(boxes):\n    losses["loss_box"] = box_loss(predicted, boxes)'),
                 right=(
-                    'losses["loss_box"] = box_loss(predicted, boxes) if len(boxes) else predicted.sum() * 0'
+                    'losses["loss_box"] = box_loss(predicted, boxes) if len(boxes) else '
+                    "predicted.sum() * 0"
                 ),
             ),
         ),

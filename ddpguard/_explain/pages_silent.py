@@ -80,7 +80,8 @@ GROUPS = (
                 "checkpoint now and then is not one.",
                 "Balance the work; check that rank's storage, CPUs and GPU.",
                 wrong=(
-                    "shard = sorted(samples, key=len)[rank * n : (rank + 1) * n]  # the last has the longest"
+                    "shard = sorted(samples, key=len)[rank * n : (rank + 1) * n]  # the last "
+                    "has the longest"
                 ),
                 right=("shard = sorted(samples, key=len)[rank::world_size]"),
             ),

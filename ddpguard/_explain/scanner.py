@@ -19,11 +19,9 @@ MOST_MATCHES, MOST_EXCEPTIONS = 10_000, 2_000
 _MOST_IN_ALL, _FEW = 60_000, 100
 _TRACEBACK_WORDS = frozenset({b"File", b"line"}), frozenset({b"Traceback"})
 _WORDS = frozenset().union(*_TRACEBACK_WORDS, *(signature.words for signature in SIGNATURES))
-_PROGRESS = re.compile(
-    r"(?i)\b(?:step|iter(?:ation)?|epoch|loss|batch)[\s=:\[(]{1,4}\d|\d(?:it/s|s/it)"
-)
+_PROGRESS = re.compile(r"(?:step|iter(?:ation)?|epoch|loss|batch)[\s=:\[('\"]{1,4}\d|it/s|s/it")
 _SUCCESS = re.compile(
-    r"(?im)(?:training|run|job) (?:is )?(?:complete|finished|done)|^(?:done|finished)\b"
+    r"(?:training|run|job) (?:is )?(?:complete|finished|done)|\n(?:done|finished)\b"
 )
 _CONTINUATION = 2500  # of an exception's message, past its first line
 
@@ -54,8 +52,9 @@ def _accept(signature: Signature, match: re.Match[str]) -> _Hit | None:
 
 
 def _goes_on(text: str, position: int) -> bool:
-    after = text[position : position + AFTER]
-    return len(_PROGRESS.findall(after)) >= 3 or bool(_SUCCESS.search(after))
+    after = text[position : position + AFTER // 2].lower()
+    has_steps = len(list(itertools.islice(_PROGRESS.finditer(after), 3))) == 3
+    return has_steps or bool(_SUCCESS.search(after))
 
 
 class _Reading:
@@ -77,7 +76,7 @@ class _Reading:
                 return raised
             if hit.start - raised.end > _CONTINUATION:
                 break
-            if raised.start in self._held and speaker == raised.speaker:
+            if raised.start in self._held and speaker.may_be(raised.speaker):
                 is_new = re.search(
                     r"Traceback \(|\[E\d* |terminate called", self._text[raised.end : hit.start]
                 )
@@ -197,12 +196,12 @@ class Scanner:
                     raised.frames,
                     raised.process,
                 )
-            clue.goes_on = (
-                hit.signature.role <= Role.VAGUE
-                and hit.signature.recoverable
-                and _goes_on(text, hit.end)
+            clue.goes_on = hit.signature.recoverable and _goes_on(text, hit.end)
+            clue.ends_log = (
+                window.is_last
+                and raised is not None
+                and not text[raised.end : raised.end + AFTER].strip()
             )
-            clue.goes_on |= hit.signature.name == "lightning-member" and _goes_on(text, hit.end)
             yield clue
 
     def read(self, log: str, blocks: Iterable[str]) -> None:

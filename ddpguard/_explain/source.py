@@ -71,7 +71,7 @@ def _cut_between_lines(pieces: Iterator[str]) -> Iterator[str]:
 
 
 def blocks(stream: io.BufferedReader, name: str) -> Iterator[str]:
-    read = gzip.open(stream).read if stream.peek(2).startswith(_GZIP) else stream.read
+    read = gzip.GzipFile(fileobj=stream).read if stream.peek(2).startswith(_GZIP) else stream.read
     try:
         yield from _cut_between_lines(_decoded(read, name))
     except EOFError:

@@ -41,13 +41,12 @@ def _describe(wait: Clue) -> str:
 def _first_of_each_rank(waits: list[Clue]) -> list[Clue]:
     """Calls that were queued behind the stuck one time out too, and each is printed repeatedly."""
     firsts: dict[int | None, Clue] = {}
-    for wait in waits:
-        known = firsts.setdefault(wait.rank, wait)
-        if "op" in wait.fields and "op" not in known.fields:
-            firsts[wait.rank] = wait
-        known.frames = known.frames or wait.frames
+    for wait in sorted(waits, key=lambda w: ("op" not in w.fields, w.number("number") or 0)):
+        firsts.setdefault(wait.rank, wait)
     named = [wait for rank, wait in firsts.items() if rank is not None]
-    return named or list(firsts.values())
+    return sorted(named, key=lambda wait: ("op" not in wait.fields, wait.rank)) or list(
+        firsts.values()
+    )
 
 
 def _hints(wait: Clue) -> list[str]:
@@ -71,7 +70,8 @@ def _mismatch(job: Job, sides: list[list[Clue]], remark: str) -> Finding:
     has_minority = len(most) > len(sides[-2])
     return likely(
         "collective-mismatch",
-        f"{who(few)} waited in {_describe(few[0])} while {who(most)} waited in {_describe(most[0])}",
+        f"{who(few)} waited in {_describe(few[0])} while {who(most)} waited in "
+        f"{_describe(most[0])}",
         ranks_of(wait for side in sides[:-1] for wait in side) if has_minority else [],
         [
             *(side[0].quoted for side in (*sides[:-1][: _MOST_SIDES - 1], most)),
@@ -131,6 +131,9 @@ def _stalled(job: Job, waits: list[Clue], absent: list[int], clues: list[str]) -
             *clues,
             doubt,
             f"or else {who(waits)} made a call that no other rank makes" if is_alone else "",
+            "at the end of an epoch, it may instead have had fewer batches and left the loop"
+            if is_telling and not is_alone
+            else "",
             *_hints(first),
         ],
         advice.LATE_RANK,
@@ -147,10 +150,11 @@ def _transport(job: Job, waits: list[Clue]) -> Finding:
         [],
         [
             first.quoted,
-            "this is one of the group's first calls, so the transport may never have worked"
+            "the log shows no calls that worked, so the transport may never have"
             if is_first
             else f"{number - 1} calls on this group came before, so the set-up works",
-            "ranks in other hosts' logs may be missing; calls of equal size from different lines look alike",
+            "ranks in other hosts' logs may be missing; "
+            "calls of equal size from different lines look alike",
             *_hints(first),
         ],
         advice.FIRST_CALL
@@ -206,16 +210,13 @@ def compare(job: Job, timeouts: list[Clue]) -> Finding:
             positions,
             "the ranks are at different points: one made an extra call, or skipped one",
         )
-    if len(calls) == len(waits):
-        return _transport(job, waits)
     if all(wait.name == "gloo-timeout" for wait in waits):
         return _all_waited_on_gloo(job, waits)
-    return (
-        _mismatch(
+    sides = _sides([wait for wait in waits if "op" in wait.fields], _call)
+    if len(sides) > 1:
+        return _mismatch(
             job,
             sides,
             "messages and subgroups count their own calls, so this may be a cycle of waits",
         )
-        if len(sides := _sides(waits, _call)) > 1
-        else _transport(job, waits)
-    )
+    return _transport(job, waits)

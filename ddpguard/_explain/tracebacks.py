@@ -12,7 +12,7 @@ from ddpguard._explain.windows import AFTER, BEFORE, Window
 
 _HEADER = re.compile(r"Traceback \(most recent call last\)")
 _SUFFIX = re.compile(r"E(?:rror|xception)(?=:|[ \t]*(?:[\r\n]|$)| [\[EWD]| Traceback)|KeyboardInt")
-_NAME_START = re.compile(r"(?<![\w.])(?:[a-z_]\w*\.)*_?(?:[A-Z]\w*)?$")
+_NAME_START = re.compile(r"(?<![\w.])(?:[a-z_]\w*\.)*_?(?:[A-Z]\w*)?$|[A-Z]\w*$")
 _NAME = re.compile(r"(?:(?:\w+\.)+\w+|[A-Z]\w+)(?=:|$)")
 _WORD = re.compile(r"[\w.]+")
 _FRAME = re.compile(
@@ -26,7 +26,7 @@ _LIBRARY = re.compile(
 )
 _SPAWNED = re.compile(r"Process (\d{1,6}) terminated with the following error:")
 _HARMLESS = re.compile(r"Exception ignored |--- Logging error ---|Error in atexit")
-_CHAINED = re.compile(r"During handling of the above|The above exception was the direct")
+_CHAINED = re.compile(r"During handling of the above|The above exception was the direct|Original $")
 _MOST_FRAMES = 60
 
 
@@ -86,13 +86,18 @@ def candidates(window: Window, most: int) -> list[int]:
 
 
 def _source(text: str, frame: re.Match[str], limit: int, who: lines.Speaker) -> str:
-    rest = text[frame.end() : min(limit, frame.end() + 600)].split("\n")
-    if rest[0].strip() or len(rest) == 1:  # newlines were lost
-        source = re.sub(r"^\s*(\[\w+\]:)?", "", rest[0])
+    rest, *following = re.split("[\r\n]", text[frame.end() : min(limit, frame.end() + 1500)])
+    if rest.strip() or not following:  # newlines were lost
+        source = re.sub(r"^\s*(\[\w+\]:)?", "", rest)
         return source[: lines.message_end(source, 0)]
     indent = len(lines.lead(text, frame.start()))
-    is_own = lines.speaker(rest[1][:indent]) == who and 'File "' not in rest[1]
-    return rest[1][indent:] if is_own else ""
+    own = (
+        line
+        for line in following
+        if line and "%|" not in line and lines.speaker(line[:indent]) == who
+    )
+    source = next(own, "")
+    return "" if 'File "' in source else source[indent:]
 
 
 def _frames(text: str, start: int, end: int, who: lines.Speaker) -> tuple[list[Frame], int]:
@@ -100,7 +105,7 @@ def _frames(text: str, start: int, end: int, who: lines.Speaker) -> tuple[list[F
     frames: list[Frame] = []
     begin = end
     for match in reversed(list(_FRAME.finditer(text, start, end))):
-        if lines.speaker(lines.lead(text, match.start())) != who:
+        if not who.may_be(lines.speaker(lines.lead(text, match.start()))):
             continue
         if not frames and text.count("\n", match.end(), end) > 200:
             break

@@ -17,7 +17,10 @@ _SPELLED_ESCAPES = {
 }
 _LOOKALIKES = {"\0": "", "\xa0": " ", "\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"}
 _TERMINAL_WIDTHS = range(60, 321)
-_OPENS_LINE = re.compile(r'\s*(\[rank\d+\]|File "|Traceback \(|[\w.]+Error: )')
+_OPENS_LINE = re.compile(
+    r'\s*(\[rank\d+\]|File "|Traceback \(|[\w.]+Error: |\[?[EWI]\d* |terminate called)'
+)
+_NO_DIGITS = str.maketrans("0123456789", " " * 10)
 
 
 @dataclass
@@ -31,23 +34,30 @@ class Window:
     is_last: bool
 
 
+def _terminal_width(sample: str) -> int:
+    """The greatest length that several lines have, and hardly any (prose) exceeds; or 0."""
+    lengths = collections.Counter(map(len, sample.split("\n")))
+    width = max(
+        (n for n, count in lengths.items() if count > 1 and n in _TERMINAL_WIDTHS), default=0
+    )
+    longer = sum(count for length, count in lengths.items() if length > width)
+    return width if longer <= lengths[width] // 2 else 0
+
+
+def _continues(following: str, line: str) -> bool:
+    is_alike = following[:4].translate(_NO_DIGITS) == line[:4].translate(_NO_DIGITS)
+    has_ended = line.endswith("  ") or (line.endswith(".") and following[:1].isupper())
+    return not (is_alike or has_ended or _OPENS_LINE.match(following))
+
+
 def _unwrap(text: str) -> str:
     """Joins the lines that a terminal broke at its edge. Later lines keep their numbers."""
-    if max(map(len, text[:BEFORE].split("\n"))) > _TERMINAL_WIDTHS.stop:
+    if not (width := _terminal_width(text)):
         return text
     lines = text.split("\n")
-    width = max(map(len, lines))
-    if width not in _TERMINAL_WIDTHS:
-        return text
-    # Wrapped lines begin and end anywhere; lines that are merely equally long look alike.
-    full = collections.Counter(
-        line[:4].strip("0123456789 ") for line in lines if len(line) == width
-    )
-    if len(full) < 2:
-        return text
     joined, owed = [], 0
     for line, following in zip(lines, lines[1:]):
-        if len(line) == width and not _OPENS_LINE.match(following):
+        if len(line) == width and _continues(following, line):
             joined.append(line)
             owed += 1
         else:
@@ -71,7 +81,7 @@ def clean(text: str) -> str:
         text = text.replace("\\n", "\r").replace('\\"', '"')
     if "&" in text and "File &quot;" in text:
         text = html.unescape(text)
-    return _unwrap(text)
+    return text
 
 
 def _at_least(size: int, blocks: Iterable[str]) -> Iterator[str]:
@@ -95,4 +105,6 @@ def windows(blocks: Iterable[str]) -> Iterator[Window]:
         text = "".join((before, body, following[:AFTER]))
         yield Window(text, len(before), len(before) + len(body), line, False)
         before, body, line = body[-BEFORE:], following, line + body.count("\n")
+    # Only text copied from a screen is wrapped, and that is short.
+    body = _unwrap(body)
     yield Window(before + body, len(before), len(before) + len(body), line, True)

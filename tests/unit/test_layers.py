@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import ddpguard
+from ddpguard._explain import manual
 from ddpguard._finding import CODES
 
 PACKAGE = Path(ddpguard.__file__).parent
@@ -15,6 +16,7 @@ MAY_IMPORT = {
     "_present": {"_record"},
     "_capture": {"_record", "_diagnose"},
     "_exchange": {"_record"},
+    "_explain": set(),
     "_monitor": {"_record", "_exchange", "_diagnose", "_present"},
 }
 
@@ -27,6 +29,12 @@ def test_a_layer_imports_only_those_below_it(layer):
     assert not re.search(r"^\s*(import|from) torch", source, re.MULTILINE)
 
 
-def test_every_code_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "codes.md").read_text()
-    assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) == CODES
+def test_every_code_has_a_page():
+    assert sorted(page.code for group in manual.GROUPS for page in group.pages) == sorted(CODES)
+
+
+def test_the_docs_show_the_pages_that_explain_prints():
+    docs = (Path(__file__).parents[2] / "docs" / "codes.md").read_text()
+    assert docs == manual.as_markdown() + "\n", (
+        "run: python -m ddpguard._explain.manual > docs/codes.md"
+    )
