@@ -7,7 +7,7 @@ import re
 from ddpguard._explain import advice
 from ddpguard._explain.catalogue import EXCEPTION
 from ddpguard._explain.clue import Clue, likely, locate, ranks_of, who
-from ddpguard._explain.job import Job
+from ddpguard._explain.job import Job, signal_of
 from ddpguard._explain.signature import Role
 from ddpguard._finding import PROVEN, Finding
 from ddpguard._ranks import name_ranks
@@ -40,9 +40,9 @@ def _is_proof(job: Job, alike: list[Clue]) -> bool:
     if not first.signature.proves or any(other.precedes(first) for other in job.having(Role.WAIT)):
         return False
     if first.signature.code != "rank-raised":
-        is_marked = first.speaker.rank is not None and bool(first.frames)
-        has_ended = job.first_failure() is not None or (first.ends_log and bool(first.frames))
-        return is_marked or (has_ended and not first.goes_on)
+        is_uncaught = first.speaker.rank is not None and bool(first.frames)
+        failure = job.first_failure()
+        return is_uncaught or (failure is not None and not signal_of(failure))
     trace = first.exception + " ".join(frame.file for frame in first.frames[:1])
     if first.signature is EXCEPTION and _COMMUNICATION.search(trace):
         return False
@@ -75,7 +75,8 @@ def _refine_barrier(finding: Finding, clue: Clue) -> None:
 def _refine_device(finding: Finding, job: Job, alike: list[Clue]) -> None:
     first = alike[0]
     if first.name == "duplicate-gpu":
-        finding.culprit_ranks = sorted({int(c.fields[k]) for c in alike for k in ("one", "other")})
+        pairs = [clue.fields for clue in alike if clue.name == first.name]
+        finding.culprit_ranks = sorted({int(pair[k]) for pair in pairs for k in ("one", "other")})
         return
     placed = job.named("placement")
     if len(ranks_of(placed)) > 1 and len({clue.fields["device"] for clue in placed}) == 1:

@@ -28,7 +28,6 @@ class Clue:
     frames: list[Frame] = field(default_factory=list)
     process: int | None = None  # the index that mp.spawn gave
     goes_on: bool = False  # training output follows
-    ends_log: bool = False
 
     @property
     def role(self) -> Role:

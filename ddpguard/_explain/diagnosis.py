@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 
 from ddpguard._explain import causes, endings, timeouts
@@ -9,7 +10,7 @@ from ddpguard._explain.catalogue import EXCEPTION
 from ddpguard._explain.clue import Clue, ranks_of, who
 from ddpguard._explain.job import Job, signal_of
 from ddpguard._explain.signature import Role
-from ddpguard._finding import Finding
+from ddpguard._finding import LIKELY, Finding
 
 _MOST_FINDINGS, _MOST_NOTES = 3, 3
 
@@ -30,13 +31,16 @@ def _faults(clues: list[Clue]) -> list[list[Clue]]:
     return list(faults.values())
 
 
-def _after(clue: Clue, earlier: list[Clue]) -> bool:
-    return any(other.precedes(clue) for other in earlier)
+def _firsts(*kinds: list[Clue]) -> dict[str, int]:
+    """Where the first of these clues is, in each log that has one."""
+    firsts: dict[str, int] = {}
+    for clue in itertools.chain(*kinds):
+        firsts[clue.log] = min(clue.offset, firsts.get(clue.log, clue.offset))
+    return firsts
 
 
-def _firsts(clues: list[Clue]) -> list[Clue]:
-    """The first of each log."""
-    return list({clue.log: clue for clue in reversed(clues)}.values())
+def _after(clue: Clue, firsts: dict[str, int]) -> bool:
+    return clue.offset > firsts.get(clue.log, clue.offset)
 
 
 def _place(clue: Clue) -> object:
@@ -69,7 +73,7 @@ class _Evidence:
         self.waits = [clue for clue in kept if clue.role == Role.WAIT]
         self.exits = [exit_ for exit_ in job.own_exits() if not _after(exit_, stops)]
         self.deaths = [exit_ for exit_ in self.exits if signal_of(exit_) in endings.FATAL]
-        ends = stops + _firsts(self.waits) + _firsts(self.deaths)
+        ends = _firsts(self.interrupts, self.waits, self.deaths)
         self.causes = [
             clue
             for clue in kept
@@ -77,15 +81,21 @@ class _Evidence:
         ]
         self.symptoms = [c for c in kept if c.role == Role.SYMPTOM and not _after(c, stops)]
         self.vague = [c for c in kept if c.role == Role.VAGUE and not _after(c, stops)]
-        self.effects = [c for c in kept if c.role == Role.EFFECT and all(map(c.precedes, stops))]
+        # An interruption on one host breaks the connections on all.
+        self.effects = [
+            c
+            for c in kept
+            if c.role == Role.EFFECT and (not stops or c.offset < stops.get(c.log, 0))
+        ]
+
+
+def _seems_handled(alike: list[Clue]) -> bool:
+    """Training output follows, so something else probably ended the job."""
+    return all(clue.goes_on and clue.speaker.rank is None for clue in alike)
 
 
 def _from_causes(job: Job, found: _Evidence) -> list[Finding]:
-    # An exception that training output follows was probably handled, whatever ended the job.
-    faults = sorted(
-        _faults(found.causes),
-        key=lambda alike: all(c.goes_on and c.speaker.rank is None for c in alike),
-    )
+    faults = sorted(_faults(found.causes), key=_seems_handled)
     findings = []
     for alike in faults[:_MOST_FINDINGS]:
         is_only = len(faults) == 1 and not found.deaths
@@ -140,15 +150,14 @@ def _name_effects(job: Job, found: _Evidence, root: Finding) -> None:
 def diagnose(job: Job) -> Diagnosis:
     found = _Evidence(job)
     findings = _from_causes(job, found)
-    first = found.causes[:1]
-    was_handled = all(clue.goes_on and clue.speaker.rank is None for clue in found.causes)
     other = _without_cause(job, found)
     if other and not findings:
         findings = [other]
     elif other and (found.deaths or found.waits):
-        earlier = _firsts(found.deaths) + _firsts(found.waits)
+        earlier = _firsts(found.deaths, found.waits)
         is_death = other.code == "rank-died" == findings[0].code
-        if not is_death and (was_handled or _after(first[0], earlier)):
+        if not is_death and (_seems_handled(found.causes) or _after(found.causes[0], earlier)):
+            findings[0].confidence = LIKELY
             findings.insert(0, other)
     if findings:
         _name_effects(job, found, findings[0])

@@ -28,7 +28,8 @@ _OPENER = re.compile(r"\[[EWI]\d{0,4} |what\(\):|\b[\w.]{0,80}(?:Error|Exception
 _WARNING = re.compile(r"\[W\d{0,4} |\bW\d{4} |Warning: |\bWARNING\b|\[(?i:warning)\]")
 _ERROR = re.compile(r"\[E\d{0,4} |what\(\):|(?:Error|Exception): |\bERROR\b")
 _PROGRAM_TEXT = re.compile(
-    r"""(?:\b(?:raise [\w.]+\(|(?:el)?if |print\(|match=|grep (?:-\w+ )*)|^\s+)[fr]?["'][\w :]{0,20}$"""
+    r"(?:\b(?:raise [\w.]+\(|(?:el)?if |print\(|match=|grep (?:-\w+ )*)|^\s+)"
+    r"""[fr]?["'][\w :]{0,20}$"""
 )
 
 

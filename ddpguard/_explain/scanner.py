@@ -15,8 +15,9 @@ from ddpguard._explain.signature import Role, Signature
 from ddpguard._explain.tracebacks import Raised
 from ddpguard._explain.windows import AFTER, Window, windows
 
-MOST_MATCHES, MOST_EXCEPTIONS = 10_000, 2_000
+MOST_MATCHES, MOST_EXCEPTIONS = 20_000, 1_000
 _MOST_IN_ALL, _FEW = 60_000, 100
+_COST_OF_REPEAT = 20  # a line that came before, to the letter, uses up this many matches
 _TRACEBACK_WORDS = frozenset({b"File", b"line"}), frozenset({b"Traceback"})
 _WORDS = frozenset().union(*_TRACEBACK_WORDS, *(signature.words for signature in SIGNATURES))
 _PROGRESS = re.compile(r"(?:step|iter(?:ation)?|epoch|loss|batch)[\s=:\[('\"]{1,4}\d|it/s|s/it")
@@ -140,22 +141,34 @@ class Scanner:
         self.clues: list[Clue] = []
         self.skipped_repeats = False
         self._seen: collections.Counter[str] = collections.Counter()
+        self._met: set[int] = set()
         self._kept: set[object] = set()
 
     def _allowance(self, name: str, most: int, window: Window) -> int:
-        most = most if len(self.clues) < _MOST_IN_ALL else _FEW
+        most = most if len(self._met) < _MOST_IN_ALL else _FEW
         left = max(0, most - self._seen[name])
-        self.skipped_repeats |= not left
-        return max(left, most // 4) if window.is_last else left
 
-    def _hits(self, signature: Signature, window: Window) -> Iterator[_Hit]:
-        most = self._allowance(signature.name, MOST_MATCHES, window)
-        for match in itertools.islice(signature.pattern.finditer(window.text, window.start), most):
-            if match.start() >= window.end + _CONTINUATION:
-                return
-            self._seen[signature.name] += 1
-            if hit := _accept(signature, match):
-                yield hit
+        return max(left, most // 2) if window.is_last else left
+
+    def _matches(
+        self, signature: Signature, window: Window, exceptions: list[Raised]
+    ) -> Iterator[re.Match[str]]:
+        left, text, reached = self._allowance(signature.name, MOST_MATCHES, window), window.text, 0
+        for match in signature.pattern.finditer(text, max(0, window.start - AFTER)) if left else ():
+            reached = match.end()
+            words = hash(text[max(0, match.start() - 100) : reached])
+            cost = _COST_OF_REPEAT if words in self._met else 1
+            self._met.add(words)
+            self._seen[signature.name] += cost
+            left -= cost
+            yield match
+            if left <= 0:
+                self.skipped_repeats |= signature.role != Role.FACT
+                break
+        if left <= 0 and signature.role < Role.EXIT:
+            # Or else a known exception would pass for an unknown one.
+            later = (raised for raised in exceptions if raised.start >= reached)
+            yield from filter(None, (signature.pattern.search(text, r.start, r.end) for r in later))
 
     def _exceptions(self, window: Window) -> list[Raised]:
         most = self._allowance(EXCEPTION.name, MOST_EXCEPTIONS, window)
@@ -165,16 +178,24 @@ class Scanner:
         whole = Window(window.text, max(0, window.start - AFTER), len(window.text), 0, False)
         positions = tracebacks.candidates(whole, 10 * MOST_EXCEPTIONS)
         if len(positions) > most:
+            self.skipped_repeats = True
             positions = positions[: most // 2 + 1] + positions[-(most // 2) :][: most // 2]
-        self._seen[EXCEPTION.name] += len(positions)
+        self._seen[EXCEPTION.name] += max(len(positions), window.text.count("Traceback (most"))
         return tracebacks.read(window.text, sorted(set(positions)))
 
     def _clues(self, window: Window, log: str, offset: int) -> Iterator[Clue]:
         text = window.text
         words = vocabulary.present(_WORDS, text)
-        hits = [hit for s in SIGNATURES if s.words <= words for hit in self._hits(s, window)]
         has_traceback = window.is_last or any(needed <= words for needed in _TRACEBACK_WORDS)
-        reading = _Reading(text, self._exceptions(window) if has_traceback else [])
+        exceptions = self._exceptions(window) if has_traceback else []
+        hits = [
+            hit
+            for signature in SIGNATURES
+            if signature.words <= words
+            for match in self._matches(signature, window, exceptions)
+            if (hit := _accept(signature, match))
+        ]
+        reading = _Reading(text, exceptions)
         line, counted = window.first_line, window.start
         for hit, raised in sorted(reading.place(hits), key=lambda placed: placed[0].start):
             if not window.start <= hit.start < window.end:
@@ -197,11 +218,6 @@ class Scanner:
                     raised.process,
                 )
             clue.goes_on = hit.signature.recoverable and _goes_on(text, hit.end)
-            clue.ends_log = (
-                window.is_last
-                and raised is not None
-                and not text[raised.end : raised.end + AFTER].strip()
-            )
             yield clue
 
     def read(self, log: str, blocks: Iterable[str]) -> None:

@@ -11,7 +11,9 @@ from ddpguard._explain import lines
 from ddpguard._explain.windows import AFTER, BEFORE, Window
 
 _HEADER = re.compile(r"Traceback \(most recent call last\)")
-_SUFFIX = re.compile(r"E(?:rror|xception)(?=:|[ \t]*(?:[\r\n]|$)| [\[EWD]| Traceback)|KeyboardInt")
+_SUFFIX = re.compile(
+    r"E(?:(?<=\wE)rror|xception)(?=:|[ \t]*(?:[\r\n]|$)| [\[EWD]| Traceback)|KeyboardInt"
+)
 _NAME_START = re.compile(r"(?<![\w.])(?:[a-z_]\w*\.)*_?(?:[A-Z]\w*)?$|[A-Z]\w*$")
 _NAME = re.compile(r"(?:(?:\w+\.)+\w+|[A-Z]\w+)(?=:|$)")
 _WORD = re.compile(r"[\w.]+")
@@ -62,13 +64,13 @@ def _by_name(window: Window) -> Iterator[int]:
         if match.start() >= window.end:
             return
         name = _NAME_START.search(window.text[max(0, match.start() - 120) : match.start()])
-        if name and (name[0] or match[0] != "Error"):
+        if name:
             yield match.start() - len(name[0])
 
 
-def _by_layout(window: Window) -> Iterator[int]:
+def _by_layout(window: Window, most: int) -> Iterator[int]:
     """An exception of any name is the first line of a traceback that is not indented."""
-    for header in _HEADER.finditer(window.text, window.start, window.end):
+    for header in itertools.islice(_HEADER.finditer(window.text, window.start, window.end), most):
         prefix, position, is_inside = lines.lead(window.text, header.start()), header.end(), False
         for line in window.text[position : position + AFTER].split("\n"):
             if position > header.end() and line.startswith(prefix):
@@ -81,8 +83,7 @@ def _by_layout(window: Window) -> Iterator[int]:
 
 
 def candidates(window: Window, most: int) -> list[int]:
-    found = (itertools.islice(finder(window), most) for finder in (_by_name, _by_layout))
-    return sorted(set(itertools.chain(*found)))
+    return sorted({*itertools.islice(_by_name(window), most), *_by_layout(window, most)})
 
 
 def _source(text: str, frame: re.Match[str], limit: int, who: lines.Speaker) -> str:
@@ -91,13 +92,11 @@ def _source(text: str, frame: re.Match[str], limit: int, who: lines.Speaker) -> 
         source = re.sub(r"^\s*(\[\w+\]:)?", "", rest)
         return source[: lines.message_end(source, 0)]
     indent = len(lines.lead(text, frame.start()))
-    own = (
-        line
-        for line in following
-        if line and "%|" not in line and lines.speaker(line[:indent]) == who
-    )
-    source = next(own, "")
-    return "" if 'File "' in source else source[indent:]
+    own = [line[indent:] for line in following[:8] if lines.speaker(line[:indent]) == who]
+    own = list(itertools.takewhile(lambda line: 'File "' not in line, own))
+    code = [line for line in own if line.strip() and "%|" not in line]
+    # Other output may come between a frame and its source, which is indented further.
+    return min(code, key=lambda line: not line.startswith("  "), default="")
 
 
 def _frames(text: str, start: int, end: int, who: lines.Speaker) -> tuple[list[Frame], int]:

@@ -1,5 +1,7 @@
 """Each known message is recognised, and text that only resembles it is not."""
 
+import random
+
 import pytest
 from support import logs
 
@@ -322,3 +324,14 @@ def test_harmless_text_is_no_finding(explain, log):
     result = explain(log)
     assert result["findings"] == []
     assert "no known failure" in result["notes"][-1]
+
+
+def test_any_mixture_of_messages_gets_a_whole_answer(explain):
+    chance = random.Random(0)
+    for _ in range(60):
+        mixture = "\n".join(
+            case.values[1] for case in chance.sample(CASES, chance.choice([2, 5, 40]))
+        )
+        findings = explain(mixture)["findings"]
+        assert all(finding["code"] in CODES and finding["evidence"] for finding in findings)
+        assert all(finding["confidence"] == "likely" for finding in findings[1:])

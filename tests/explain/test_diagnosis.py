@@ -211,5 +211,6 @@ def test_the_store_barriers_numbers_choose_the_code(verdict, key, count, code):
 
 def test_a_set_up_error_is_proven_only_if_the_process_ended_of_it(verdict):
     log = traceback("RuntimeError: Address already in use")
-    assert verdict(log)[:2] == ("port-in-use", "proven")
-    assert verdict(log + "trying another port\n")[:2] == ("port-in-use", "likely")
+    assert verdict(log + torchrun(0, 1, 2))[:2] == ("port-in-use", "proven")
+    assert verdict(log + torchrun(0, -6, 2))[:2] == ("port-in-use", "likely")
+    assert verdict(log)[:2] == ("port-in-use", "likely")
