@@ -8,9 +8,10 @@ import itertools
 import re
 from typing import Iterable, Iterator, NamedTuple
 
-from ddpguard._explain import lines, tracebacks, vocabulary
+from ddpguard._explain import lines, tracebacks
 from ddpguard._explain.catalogue import EXCEPTION, ORDER, SIGNATURES
 from ddpguard._explain.clue import Clue
+from ddpguard._explain.sieve import Sieve
 from ddpguard._explain.signature import Role, Signature
 from ddpguard._explain.tracebacks import Raised
 from ddpguard._explain.windows import AFTER, Window, windows
@@ -18,8 +19,8 @@ from ddpguard._explain.windows import AFTER, Window, windows
 MOST_MATCHES, MOST_EXCEPTIONS = 20_000, 1_000
 _MOST_IN_ALL, _FEW = 60_000, 100
 _COST_OF_REPEAT = 20  # a line that came before, to the letter, uses up this many matches
-_TRACEBACK_WORDS = frozenset({b"File", b"line"}), frozenset({b"Traceback"})
-_WORDS = frozenset().union(*_TRACEBACK_WORDS, *(signature.words for signature in SIGNATURES))
+_TRACEBACK = {'", line', "Traceback (most recent call last)"}
+_SIEVE = Sieve([*_TRACEBACK, *(signature.start for signature in SIGNATURES)])
 _PROGRESS = re.compile(r"(?:step|iter(?:ation)?|epoch|loss|batch)[\s=:\[('\"]{1,4}\d|it/s|s/it")
 _SUCCESS = re.compile(
     r"(?:training|run|job) (?:is )?(?:complete|finished|done)|\n(?:done|finished)\b"
@@ -185,13 +186,13 @@ class Scanner:
 
     def _clues(self, window: Window, log: str, offset: int) -> Iterator[Clue]:
         text = window.text
-        words = vocabulary.present(_WORDS, text)
-        has_traceback = window.is_last or any(needed <= words for needed in _TRACEBACK_WORDS)
+        phrases = _SIEVE.find(text, across_lines=window.is_last)
+        has_traceback = window.is_last or not phrases.isdisjoint(_TRACEBACK)
         exceptions = self._exceptions(window) if has_traceback else []
         hits = [
             hit
             for signature in SIGNATURES
-            if signature.words <= words
+            if signature.start in phrases
             for match in self._matches(signature, window, exceptions)
             if (hit := _accept(signature, match))
         ]

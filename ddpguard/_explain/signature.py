@@ -7,10 +7,6 @@ import functools
 import re
 from dataclasses import dataclass
 
-from ddpguard._explain import vocabulary
-
-_TELLING_LENGTH = 7  # a word this long is rare enough to look for by itself
-
 
 class Role(enum.IntEnum):
     """Where one exception holds several known messages, the lowest role speaks for it."""
@@ -53,12 +49,3 @@ class Signature:
     def pattern(self) -> re.Pattern[str]:
         spaced = r"\s+".join(map(re.escape, self.start.split(" ")))
         return re.compile(spaced + self.rest.replace(" ", r"\s+"))
-
-    @functools.cached_property
-    def words(self) -> frozenset[bytes]:
-        """A text without these lacks the message. Its ends may be glued to another rank's."""
-        words = vocabulary.words(self.start)
-        if len(words) > 3:
-            return frozenset(words[1:-1])
-        is_telling = any(len(word) >= _TELLING_LENGTH for word in words[:-1])
-        return frozenset(words[:-1] if is_telling else words)

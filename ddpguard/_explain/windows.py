@@ -10,6 +10,7 @@ from typing import Iterable, Iterator
 
 BEFORE, AFTER = 1 << 15, 1 << 13
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,300}\x07|\(B)")
+_USUAL_COLOURS = 4
 # Colours as a pager, syslog or JSON spells them.
 _SPELLED_ESCAPES = {
     lead: re.compile(re.escape(lead) + r"[\d;]{0,20}[mKA]")
@@ -66,9 +67,17 @@ def _unwrap(text: str) -> str:
     return "".join(joined) + lines[-1] + "\n" * owed
 
 
+def _without_escapes(text: str) -> str:
+    # A log repeats a few colours, and `replace` is the faster.
+    for _ in range(_USUAL_COLOURS):
+        if "\x1b" not in text or not (escape := _ESCAPE.search(text)):
+            return text
+        text = text.replace(escape[0], "")
+    return _ESCAPE.sub("", text)
+
+
 def clean(text: str) -> str:
-    if "\x1b" in text:
-        text = _ESCAPE.sub("", text)
+    text = _without_escapes(text)
     for lead, escape in _SPELLED_ESCAPES.items():
         if lead[0] in text:
             text = escape.sub("", text)
