@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 DEMO = $(BIN)/ddpguard run -- $(BIN)/torchrun --standalone --local_addr=127.0.0.1 --nproc_per_node=3 examples/digits.py
 
-.PHONY: setup demo test lint test-gpu test-standin test-matrix bench soak
+.PHONY: setup demo test lint docs test-gpu test-standin test-matrix bench soak
 
 setup: $(VENV)/.installed
 
@@ -29,6 +29,9 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: setup
+	$(BIN)/python -m ddpguard._explain.manual > docs/codes.md
 
 # Needs one GPU, and a TORCH that is a CUDA build.
 test-gpu: setup
@@ -55,6 +58,7 @@ bench: setup
 	$(BIN)/python -m compileall -q ddpguard
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/explain.py
 
 soak: setup
 	$(BIN)/python benchmarks/soak.py

@@ -12,7 +12,7 @@ from typing import Any, Sequence
 from ddpguard._capture import completion, devices, groups, signatures, torch_access
 from ddpguard._capture.guard import absorb, guard, safely
 from ddpguard._capture.patching import patch
-from ddpguard._capture.recorder import Stream, Ticket
+from ddpguard._capture.recorder import Encoded, Stream, Ticket
 from ddpguard._record import view
 
 _works: dict[int, tuple[Any, Sequence[Ticket]]] = {}
@@ -25,7 +25,7 @@ muted: set[int] = set()  # threads whose calls stand in for ones that the guard 
 def begin(
     state: groups.GroupState,
     stream: Stream,
-    encoded: tuple[bytes, int],
+    encoded: Encoded,
     device: Any,
     flags: int = 0,
     site: int = 0,

@@ -11,7 +11,7 @@ from typing import Any, Callable
 from ddpguard._capture import collectives, completion, devices, groups, sites, torch_access
 from ddpguard._capture.guard import guard, safely
 from ddpguard._capture.patching import before, patch
-from ddpguard._capture.recorder import Recorder, Stream, Ticket, encode
+from ddpguard._capture.recorder import Encoded, Recorder, Stream, Ticket, encode
 from ddpguard._record import facts, view
 
 _MOST_TENSORS = 4000
@@ -29,11 +29,10 @@ class Replica:
         self.names = [name for name, _ in parameters]
         self.parameters = [weakref.ref(parameter) for _, parameter in parameters]
         self.first_parameter = self.parameters[0]
-        self.largest = max(parameter.numel() for _, parameter in parameters)
         self.device = parameters[0][1].device
         self.device_type: str = self.device.type
-        elements = sum(parameter.numel() for _, parameter in parameters)
-        self.gradients = encode(view.Signature(view.DDP_GRADIENTS, elements=elements))
+        self.elements = sum(parameter.numel() for _, parameter in parameters)
+        self.gradients = encode(view.Signature(view.DDP_GRADIENTS, elements=self.elements))
         self.python_hook = torch_access.has_python_comm_hook(ddp)
         self.ready_times: list[int] = ddp.reducer.get_backward_stats()
         self.armed = False  # the reducer expects a backward pass
@@ -43,7 +42,7 @@ class Replica:
     def stream(self) -> Stream | None:
         return self.state.collectives.get(self.device_type) or self.state.stream(self.device_type)
 
-    def begin(self, encoded: tuple[bytes, int], site: int = 0, lane: int = 0) -> Ticket | None:
+    def begin(self, encoded: Encoded, site: int = 0, lane: int = 0) -> Ticket | None:
         stream = self.stream()
         if stream is None:
             return None
@@ -52,6 +51,7 @@ class Replica:
 
 
 replicas: dict[int, Replica] = {}  # by reducer, oldest first
+on_new: list[Callable[[Replica], object]] = []
 on_forward: list[Callable[[Replica, Any], None]] = []  # gets the arguments and keywords
 
 
@@ -75,6 +75,8 @@ def _replica(reducer: Any, ddp: Any = None) -> Replica | None:
     if replica is None:
         replica = replicas[id(reducer)] = Replica(ddp, state)
         weakref.finalize(reducer, replicas.pop, id(reducer), None).atexit = False
+        for callback in on_new:
+            callback(replica)
     replica.state = state
     return replica
 
@@ -135,7 +137,7 @@ def _wrap_construction(original: Any) -> Any:
     return construct
 
 
-def _begin_on(group: Any, tensors: Any, encoded: tuple[bytes, int]) -> Ticket | None:
+def _begin_on(group: Any, tensors: Any, encoded: Encoded) -> Ticket | None:
     state = guard.recorder and groups.state_of(guard.recorder, group)
     stream = state and tensors and state.stream(tensors[0].device.type)
     if not state or not stream:

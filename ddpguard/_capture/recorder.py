@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from types import FrameType
-from typing import Any
+from typing import Any, Tuple
 
 from ddpguard._capture import raised, torch_access
 from ddpguard._capture.guard import guard
@@ -22,8 +22,12 @@ _MOST_SUCCESSIONS, _LANDMARKS_KEPT = 4096, 32
 _COUNT = layout.COUNT_AT // 8
 
 
-def encode(signature: view.Signature) -> tuple[bytes, int]:
-    return encode_signature(signature), view.fingerprint(signature)
+Encoded = Tuple[bytes, int, int]  # a signature's text, fingerprint and floating-point elements
+
+
+def encode(signature: view.Signature) -> Encoded:
+    floats = (signature.elements or 0) if "float" in signature.dtype else 0
+    return encode_signature(signature), view.fingerprint(signature), floats
 
 
 class Stream:
@@ -120,6 +124,7 @@ class Recorder:
         self.flags = 0  # given to every call
         self.latest: Ticket | None = None
         self.groups: dict[int, Any] = {}
+        self.floats = 0  # in all of the script's own calls
         self.waited = 0.0  # seconds that the training thread has been held in calls
         self.spans: list[tuple[Any, Any]] | None = None  # the same on a GPU, as pairs of events
         self.landmarks: tuple[Landmark, ...] = ()
@@ -153,7 +158,7 @@ class Recorder:
             self.set_step(max(count, self.step))
 
     def begin(
-        self, stream: Stream, encoded: tuple[bytes, int], site: int, lane: int = 0, flags: int = 0
+        self, stream: Stream, encoded: Encoded, site: int, lane: int = 0, flags: int = 0
     ) -> Ticket:
         """Record a call as blocked, before it is made.
 
@@ -169,7 +174,8 @@ class Recorder:
             self.flags & view.IN_BACKWARD or torch_access.is_in_backward()
         ):
             flags |= view.SIDE_THREAD
-        text, fingerprint = encoded
+        text, fingerprint, floats = encoded
+        self.floats += floats
         ring, now = self.ring, time.monotonic()
         with self.lock:
             index = self.count + 1

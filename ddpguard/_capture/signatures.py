@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ddpguard._capture.recorder import encode
+from ddpguard._capture.recorder import Encoded, encode
 from ddpguard._capture.torch_access import distributed
 from ddpguard._record.view import EQUAL_SPLITS, Signature
 
@@ -52,13 +52,7 @@ METHODS = {
 
 _REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
 _MOST_CACHED = 4096
-_cache: dict[tuple[object, ...], tuple[bytes, int]] = {}
-_largest_shared = [0]
-
-
-def largest_shared() -> int:
-    """The most elements in one all-reduce or broadcast of the script's."""
-    return _largest_shared[0]
+_cache: dict[tuple[object, ...], Encoded] = {}
 
 
 def flatten(value: Any) -> list[Any]:
@@ -79,7 +73,7 @@ def _find(extras: list[Any], attribute: str) -> Any:
     return next((v for v in extras if type(v).__name__ in (wanted, "RedOpType")), None)
 
 
-def of_call(method: Method, tensors: list[Any], args: Any, kwargs: Any) -> tuple[bytes, int]:
+def of_call(method: Method, tensors: list[Any], args: Any, kwargs: Any) -> Encoded:
     reduce_op: int | str | None = None
     root = None
     if method.op == "all_to_all" and [type(s) is list and not s for s in args[2:4]] == [True, True]:
@@ -98,7 +92,7 @@ def of_call(method: Method, tensors: list[Any], args: Any, kwargs: Any) -> tuple
 
 def of_tensors(
     op: str, tensors: list[Any], reduce_op: int | str | None, root: int | None, times: int = 1
-) -> tuple[bytes, int]:
+) -> Encoded:
     if len(tensors) == 1:
         first = tensors[0]
         key: tuple[object, ...] = (op, first.dtype, first.shape, reduce_op, root, times)
@@ -132,6 +126,4 @@ def _signature(
         count = len(tensors) * times
         shape = shapes.pop() if count == 1 else (count, *shapes.pop())
     elements = times * sum(tensor.numel() for tensor in tensors)
-    if op in ("all_reduce", "broadcast") and tensors[0].dtype.is_floating_point:
-        _largest_shared[0] = max(_largest_shared[0], elements)
     return Signature(op, dtype, elements, _reduce_op_name(reduce_op), root, shape)

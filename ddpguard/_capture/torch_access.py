@@ -197,6 +197,20 @@ def is_readable(value: Any) -> bool:
     )
 
 
+def as_plain(value: Any) -> Any:
+    """For a subclass that only adds labels, as torchvision's images do; else `value` itself."""
+    kind, tensor = type(value), torch().Tensor
+    if kind is tensor or not issubclass(kind, tensor):
+        return value
+    has_own_kernels = any(
+        "__torch_dispatch__" in vars(base) for base in kind.__mro__[: kind.__mro__.index(tensor)]
+    )
+    if has_own_kernels or torch().nn.parameter.is_lazy(value):
+        return value
+    with torch()._C.DisableTorchFunction():
+        return tensor.detach(value)
+
+
 def is_cpu_scalar(value: Any) -> bool:
     is_plain = type(value) is torch().Tensor and value.device.type == "cpu"
     return is_plain and not value.dim() and not value.is_complex()
@@ -212,8 +226,7 @@ def is_dense(tensor: Any) -> bool:
 
 def is_whole_parameter(value: Any) -> bool:
     marks = ("_is_flat_param", "_fsdp_flattened", "_ddp_ignored", "tensor_model_parallel")
-    is_plain = type(value) is torch().nn.Parameter and is_readable(value)
-    return is_plain and not any(getattr(value, mark, False) for mark in marks)
+    return is_readable(value) and not any(getattr(value, mark, False) for mark in marks)
 
 
 def is_built(module: Any) -> bool:

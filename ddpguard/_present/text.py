@@ -38,7 +38,8 @@ def _rows(locations: list[Location], folder: str) -> list[tuple[str, ...]]:
         callers = callers + 1 if location.caller else 0
         if callers <= _MOST_CALLERS:
             source = clipped(location.source, _WIDEST_SOURCE)
-            who = "  from" if location.caller else name_ranks(location.ranks)
+            who = name_ranks(location.ranks) if location.ranks else "at"
+            who = "  from" if location.caller else who
             place = f"{short_path(location.file, folder)}:{location.line}"
             rows.append(tuple(map(plain, (who, place, source, location.doing))))
     return rows

@@ -16,7 +16,7 @@ class Sample:
     """A fingerprint, taken at a moment that all replicas can name."""
 
     reductions: int  # of gradients so far
-    alone: int  # updates since the last reduction
+    alone: int  # updates since the last reduction; -1: the one that used it, and no other
     step: int
     total: float = 0.0  # two totals differ by about the relative difference of their weights
     parts: str = ""  # each tensor's fingerprint, packed; old samples of weights have none
@@ -25,6 +25,10 @@ class Sample:
     @property
     def moment(self) -> Tuple[int, int]:
         return self.reductions, self.alone
+
+    @property
+    def number(self) -> int:
+        return self.reductions + max(0, self.alone)
 
 
 def pack_parts(parts: Sequence[float]) -> str:
@@ -64,7 +68,7 @@ class Weights:
     final: Optional[Sample] = None  # at exit; by then the script may have changed them on purpose
     bypassed: int = 0  # updates whose forward pass went around the wrapper
     unsynced: int = 0  # updates under no_sync, or a hook that left out the wrapper's group
-    shared_by_hand: bool = False  # the script sent something as large as the largest tensor
+    shared_by_hand: bool = False  # between such updates, the script sent as much as the model
     spoilt: Optional[Spoilt] = None
 
     def __post_init__(self) -> None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import gc
 import itertools
+import logging
 import time
 
 import torch
@@ -47,6 +49,29 @@ def rank_0_takes_the_best_or_averaged_weights_at_the_end(rank):
     if rank == 0:
         model.load_state_dict(best)
         model.module[0].weight.data.copy_(torch.ones(8, 4))
+    return model
+
+
+def rank_0_takes_averaged_weights_after_a_join(rank):
+    model, optimizer = build()
+    with model.join():
+        for _ in range(5 + rank):
+            step(model, optimizer)
+    step(model, optimizer)
+    model.module[0].weight.data.add_(rank == 0)
+    return model
+
+
+def an_attack_with_an_inner_optimizer(rank):
+    model, optimizer = build()
+    for _ in range(3):
+        batch, shift = torch.randn(4, 4), nn.Parameter(torch.zeros(4, 4))
+        attack = torch.optim.SGD([shift], lr=1.0)
+        for _ in range(4):
+            train(model, attack, batch + shift)
+        train(model, optimizer, batch + shift.detach())
+        del attack
+        gc.collect()
     return model
 
 
@@ -232,6 +257,14 @@ def equal_values_in_other_orders(rank):
         ddpguard.assert_same(number=number)
     if rank == 0:
         ddpguard.assert_same(number=-1)
+    logging.getLogger("own").setLevel(10 * rank)
+    odd = [
+        logging.getLogger("own"),
+        torch.ones(1, 3)[:, 0],
+        nn.LazyLinear(2),
+        torch.ones(2, dtype=torch.cfloat).conj(),
+    ]
+    ddpguard.assert_same(odd=odd)
     table = DATA.t().contiguous().t() if rank else DATA
     ddpguard.assert_same(
         config=config, table=table, model=model, nothing=object(), nan=float("nan")

@@ -4,6 +4,7 @@ It gives the code, the culprits, and words that the finding mentions, with `|` b
 """
 
 import dataclasses
+import gc
 import time
 
 import torch
@@ -60,7 +61,7 @@ def optimizer_state_on_one_rank(rank):
 
 
 def head_outside_ddp(rank):
-    """replicas-diverged | 0 1 2 | DDP does not own | Linear.weight"""
+    """replicas-diverged | 0 1 2 | DDP does not own | head.weight"""
     torch.manual_seed(0)
     model, optimizer = build()
     head = nn.Linear(1, 2)
@@ -96,7 +97,48 @@ def stepped_under_no_sync(rank):
         with model.no_sync():
             step(model, optimizer)
         step(model, optimizer)
-    return model
+
+
+def wrapper_thrown_away(rank):
+    """replicas-diverged | 0 1 2 | bypassed"""
+    model, optimizer = build()
+    net, model = model.module, None
+    gc.collect()
+    dist.broadcast(torch.zeros(1000), 0)
+    for _ in range(10):
+        step(net, optimizer)
+
+
+def temperature_with_an_optimizer_of_its_own(rank):
+    """replicas-diverged | 0 1 2 | DDP does not own | temperature"""
+    (model, optimizer), temperature = build(), torch.ones(1, requires_grad=True)
+    tuning = torch.optim.SGD([temperature], lr=0.1)
+    for _ in range(5):
+        train(lambda batch: model(batch) * temperature, optimizer, torch.randn(4, 4))
+        tuning.step()
+    return tuning
+
+
+class Image(torch.Tensor):
+    pass
+
+
+def short_epochs_of_labelled_tensors_without_a_sampler(rank):
+    """duplicate-data | 0 1 2"""
+    model, optimizer = build()
+    for _ in range(40):
+        for batch in DATA.chunk(4):
+            train(model, optimizer, batch.as_subclass(Image))
+
+
+def two_passes_on_each_batch(rank):
+    """sampler-epoch-stuck | 0 1 2"""
+    model, optimizer = build()
+    loader = DataLoader(DATA, 8, sampler=DistributedSampler(DATA))
+    for _ in range(2):
+        for batch in loader:
+            train(model, optimizer, batch)
+            train(model, optimizer, -batch)
 
 
 @dataclasses.dataclass

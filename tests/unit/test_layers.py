@@ -17,13 +17,14 @@ MAY_IMPORT = {
     "_capture": {"_record", "_diagnose"},
     "_exchange": {"_record"},
     "_explain": set(),
-    "_monitor": {"_record", "_exchange", "_diagnose", "_present"},
+    "_monitor": {"_record", "_exchange", "_diagnose", "_present", "_survey"},
+    "_survey": {"_record", "_diagnose", "_present"},
 }
 
 
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_a_layer_imports_only_those_below_it(layer):
-    source = "".join(path.read_text() for path in (PACKAGE / layer).glob("*.py"))
+    source = "".join(path.read_text() for path in (PACKAGE / layer).rglob("*.py"))
     imported = set(re.findall(r"^\s*from ddpguard\.(\w+)", source, re.MULTILINE))
     assert {name for name in imported if (PACKAGE / name).is_dir()} - {layer} <= MAY_IMPORT[layer]
     assert not re.search(r"^\s*(import|from) torch", source, re.MULTILINE)

@@ -68,7 +68,7 @@ def test_nested_values_are_found_without_running_the_scripts_code():
     loop.append(loop)
     value = collections.UserDict(a=Counting(b=(1, SimpleNamespace(c=2))), d=iter([3]), e=loop)
     paths = [path for path, _ in nesting.leaves(value, "x", 100)]
-    assert paths[:3] == ["x['a']['b'][0]", "x['a']['b'][1].c", "x['d']"] and len(paths) == 4
+    assert paths == ["x['a']['b'][0]", "x['a']['b'][1].c", "x['d']"]
 
 
 @pytest.mark.parametrize("lag", [100, 1000, 10_000])

@@ -16,7 +16,8 @@ _MOST_VISITS, _MOST_TENSORS = 256, 12
 
 def _leaves(inputs: Inputs) -> list[tuple[str, Any]]:
     named = [*((f"input {n}", value) for n, value in enumerate(inputs[0])), *inputs[1].items()]
-    return [leaf for name, value in named for leaf in nesting.leaves(value, name, _MOST_VISITS)]
+    found = (leaf for name, value in named for leaf in nesting.leaves(value, name, _MOST_VISITS))
+    return [(path, torch_access.as_plain(value)) for path, value in found]
 
 
 def tensors_of(inputs: Inputs) -> list[tuple[str, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import logging
 import os
 import re
 import zlib
@@ -17,6 +18,7 @@ from ddpguard._record.training import Claim
 
 _MOST_KEYS, _MOST_VISITS, _DETAILED = 32, 5_000_000, 2
 _LONGEST_TEXT, _LONGEST_LEAVES = 60, 12_000
+_MEAN = re.compile(r" with mean \S+(?= #)")  # its rounding depends on the device and the layout
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -38,6 +40,14 @@ def _spell(value: Any) -> str:
         return "{" + ", ".join(sorted(map(_spell, value))) + "}"
     if type(value).__name__ == "ndarray" and value.dtype.kind != "O":
         return f"{value.dtype}{list(value.shape)} #{zlib.crc32(value.tobytes()):x}"
+    if (
+        type(value).__module__ == "numpy"
+        and not hasattr(value, "__len__")
+        and hasattr(value, "item")
+    ):
+        return repr(value.item())
+    if isinstance(value, logging.Logger):
+        return "a logger"
     if isinstance(value, torch_access.torch().device):
         return str(value.type)  # each rank has its own index
     return str(value) if isinstance(value, enum.Enum) else _ADDRESS.sub("", repr(value))
@@ -54,19 +64,31 @@ def _leaves(value: Any) -> list[tuple[str, Any]]:
     return found
 
 
-def _spell_all(readings: Readings, value: Any, receive: Callable[[dict[str, str]], None]) -> None:
+def _measure(leaf: Any) -> tuple[str, Any]:
+    """A text, and for a tensor also its digest and mean, still on its device."""
     torch = torch_access.torch()
+    if not isinstance(leaf, torch.Tensor):
+        return _spell(leaf), None
+    text = f"{str(leaf.dtype).replace('torch.', '')}{list(leaf.shape)}"
+    tensor = torch_access.as_plain(leaf).detach()
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    if not torch_access.is_readable(tensor):
+        return text, None
+    digest = fingerprints.exact_digest(tensor) & (1 << 48) - 1
+    return text, torch.stack((digest.double(), tensor.double().mean()))
+
+
+def _spell_all(readings: Readings, value: Any, receive: Callable[[dict[str, str]], None]) -> None:
     texts: dict[str, str] = {}
     numbers: dict[str, Any] = {}
-    for path, leaf in _leaves(value):
-        if not isinstance(leaf, torch.Tensor):
-            texts[path] = _spell(leaf)
-            continue
-        texts[path] = f"{str(leaf.dtype).replace('torch.', '')}{list(leaf.shape)}"
-        tensor = torch.view_as_real(leaf.detach()) if leaf.is_complex() else leaf.detach()
-        if torch_access.is_readable(tensor):
-            digest = fingerprints.exact_digest(tensor) & (1 << 48) - 1
-            numbers[path] = torch.stack((digest.double(), tensor.mean(dtype=torch.float64)))
+    for spelled, leaf in _leaves(value):
+        path = _ADDRESS.sub("", spelled)
+        try:
+            texts[path], pair = _measure(leaf)
+        except (AttributeError, RuntimeError, TypeError, ValueError):  # lazy, or a faulty repr
+            texts[path], pair = type(leaf).__name__, None
+        if pair is not None:
+            numbers[path] = pair
     missing = set(numbers)
 
     def collect(path: str) -> Callable[[Any], None]:
@@ -111,7 +133,7 @@ class Claims:
         kept = self._kept.setdefault(blank.key, History(recent=4, older=4))
         digest = 0
         for path in sorted(texts):
-            digest = _digest(f"{path}\t{texts[path]}\n", digest)
+            digest = _digest(f"{path}\t{_MEAN.sub('', texts[path])}\n", digest)
         earlier = kept.items[-1] if kept.numbered else None
         text = _brief(texts[""]) if "" in texts else f"{len(texts)} values #{digest:x}"
         lines = (f"{_brief(path)}\t{_brief(texts[path])}\n" for path in list(texts)[:400] if path)

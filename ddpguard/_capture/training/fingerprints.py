@@ -80,7 +80,7 @@ def take(
 def exact_digest(tensor: Any) -> Any:
     """An int64 scalar that depends on every byte and its place."""
     torch = torch_access.torch()
-    data = tensor.contiguous().view(-1).view(torch.uint8)
+    data = tensor.new_empty(tensor.shape).copy_(tensor).view(-1).view(torch.uint8)
     digest = torch.zeros((), dtype=torch.int64, device=data.device)
     mixed = torch.arange(1, min(len(data), _BYTES_AT_ONCE) + 1, device=data.device) * 2654435761
     weights = (mixed * mixed ^ (mixed >> 7)) | 1

@@ -31,7 +31,7 @@ class Losses:
         if torch_access.is_cpu_scalar(loss) and math.isfinite(loss.item()):
             if self.bad:
                 self.forget_before(update)
-        elif torch_access.is_readable(loss):
+        elif torch_access.is_readable(loss := torch_access.as_plain(loss)):
             self._sum(loss, inputs, update, step)
 
     def _sum(self, loss: Any, inputs: batches.Inputs | None, update: int, step: int) -> None:
@@ -48,7 +48,7 @@ class Losses:
             self._sums += [tensor.detach().sum(dtype=torch.float32) for tensor in tensors]
         except RuntimeError:  # the backward pass freed one of them
             return
-        is_known = inputs is not None and (bool(near) or not floats)
+        is_known = bool(named) and (bool(near) or not floats)
         self._passes.append((update, step, [name for name, _ in near] if is_known else None))
         self._site = self._site or sites.here()
         if not loss.is_cuda or len(self._passes) >= _PASSES_AT_ONCE:

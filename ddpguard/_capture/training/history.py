@@ -17,13 +17,13 @@ def is_due(count: int) -> bool:
 
 
 class History(Generic[T]):
-    """The first item, the latest few, and of those between the ones with the roundest numbers.
+    """The first items, the latest few, and of those between the ones with the roundest numbers.
 
     Ranks are looked at at different moments, so the latest alone might not overlap.
     """
 
-    def __init__(self, recent: int, older: int) -> None:
-        self._recent, self._older = recent, older
+    def __init__(self, recent: int, older: int, first: int = 1) -> None:
+        self._recent, self._older, self._first = recent, older, first
         self.numbered: tuple[tuple[int, T], ...] = ()  # replaced whole, so any thread may read it
 
     @property
@@ -32,8 +32,9 @@ class History(Generic[T]):
 
     def add(self, number: int, item: T) -> None:
         entries = [*self.numbered, (number, item)]
-        if len(entries) > 1 + self._older + self._recent:
+        if len(entries) > self._first + self._older + self._recent:
             # Roundness counts for less with age, so that the gaps widen towards the past.
-            worth = [(n & -n) / (1 + abs(number - n)) for n, _ in entries[1 : -self._recent]]
-            del entries[1 + worth.index(min(worth))]
+            between = entries[self._first : -self._recent]
+            worth = [(n & -n) / (1 + abs(number - n)) for n, _ in between]
+            del entries[self._first + worth.index(min(worth))]
         self.numbered = tuple(entries)

@@ -96,9 +96,14 @@ def _wrap_shuffle(original: Any) -> Any:
 
 @safely
 def _after_fetch(seconds: float) -> None:
-    stopwatch = state.current().stopwatch
-    if stopwatch is not None and threading.current_thread() is threading.main_thread():
-        stopwatch.loading += seconds
+    known = state.current()
+    if threading.current_thread() is not threading.main_thread():
+        return
+    if known.stopwatch is not None:
+        known.stopwatch.loading += seconds
+    if not torch_access.torch().is_grad_enabled():  # no backward pass is coming for them
+        for model in known.models.values():
+            model.inputs = None
 
 
 def _wrap_fetch(original: Any) -> Any:
@@ -113,6 +118,7 @@ def _wrap_fetch(original: Any) -> Any:
 
 def install() -> None:
     torch = torch_access.torch()
+    ddp.on_new.append(lambda replica: state.current().model_of(replica))
     ddp.on_forward.append(_before_forward)
     patch(torch.optim.Optimizer, "add_param_group", before(_before_new_parameters))
     patch(torch.optim.Optimizer, "load_state_dict", before(_before_optimizer_load))

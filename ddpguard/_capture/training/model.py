@@ -9,9 +9,9 @@ import dataclasses
 import weakref
 from typing import Any, Callable
 
-from ddpguard._capture import signatures, torch_access
+from ddpguard._capture import torch_access
 from ddpguard._capture.ddp import Replica
-from ddpguard._capture.training import batches, fingerprints, history, optimizers
+from ddpguard._capture.training import batches, fingerprints, history, optimizers, unowned
 from ddpguard._capture.training.finiteness import Losses
 from ddpguard._capture.training.readings import Readings
 from ddpguard._capture.training.weights import Track
@@ -35,16 +35,17 @@ class Model:
         self._track = Track(readings, Weights(key, replica.state.folded), replica.names, on_change)
         self._losses = Losses(readings, self._suspect)
         self._track.on_finite = self._losses.forget_before
-        self._unowned: dict[str, tuple[Track, Callable[[], list[Any]]]] = {}
-        self._batches: history.History[Sample] = history.History(recent=8, older=8)
+        self._unowned: dict[str, unowned.Unowned] = {}
+        self._batches: history.History[Sample] = history.History(recent=6, older=4, first=8)
         self._before: object = None
         self._after: object = None
         self._position = self._update = self._alone = self._checks = 0
-        self._bypassed = self._unsynced = 0
+        self._bypassed = self._unsynced = self._floats = 0
         self._open = ""  # how the update so far went without a reduction, if it did
         self._probed: list[Any] = []
         self._probe: Any = None
         self._is_suspect = self._must_sample = self._has_joined = False
+        self._is_deferred = self._is_shared_by_hand = False
         weakref.finalize(replica.ddp(), setattr, self, "inputs", None).atexit = False
 
     def _gradients(self) -> object:
@@ -58,7 +59,16 @@ class Model:
         stream = self.replica.stream()
         return stream.position if stream else 0
 
+    @property
+    def is_followed(self) -> bool:
+        """A wrapper that was dropped before it was ever used leaves its module training alone."""
+        is_dropped = not self.replica.reductions and self.parameters[0]() is not None
+        return is_dropped or self.replica.ddp() is not None
+
     def before_backward(self) -> None:
+        if self._open or self._bypassed or self._unsynced:
+            sent = self.replica.state.recorder.floats - self._floats
+            self._is_shared_by_hand |= sent >= self.replica.elements
         self._has_joined |= self.replica.reductions != self.reductions
         self.reductions = self.replica.reductions
         self._before = self._gradients()
@@ -78,10 +88,12 @@ class Model:
         self._after, self.reductions = gradients, replica.reductions
         if is_reduced:
             is_local = replica.python_hook and self._calls() == self._position
+            self._is_shared_by_hand |= is_local  # the hook has a scheme of its own
             self._alone, self._open = 0, "unsynced" if is_local else ""
         else:
             self._open = "bypassed" if inputs is None else "unsynced"
         recorder = replica.state.recorder
+        self._floats = recorder.floats
         is_counted = is_reduced or recorder.adapter_counts
         self.step = recorder.step + (0 if is_counted else self._alone + 1)
         self._losses.note(loss, inputs, self._update, self.step)
@@ -94,18 +106,29 @@ class Model:
         self._bypassed += self._open == "bypassed"
         self._unsynced += self._open == "unsynced"
 
-    def _is_due(self, is_reduced: bool, begins_update: bool) -> bool:
-        if is_reduced:
-            return self._must_sample or history.is_due(self.reductions)
+    def _due(self, is_reduced: bool, begins_update: bool) -> int | None:
+        """If a sample is due, its count of updates since the last reduction."""
+        was_deferred, self._is_deferred = self._is_deferred, False
+        if is_reduced and (was_deferred or self._must_sample):
+            return 0
+        if is_reduced and history.is_due(self.reductions):
+            # Methods such as SAM shift each rank's weights for this pass, and undo it afterwards.
+            self._is_deferred = bool(self._unsynced)
+            return None if self._is_deferred else 0
+        if is_reduced or not begins_update:
+            return None
         is_steady = self._alone >= _LONG_ALONE or (self._alone > 0 and not self.reductions)
-        return begins_update and is_steady and history.is_due(self._alone)
+        if is_steady and history.is_due(self._alone):
+            return self._alone
+        return -1 if was_deferred else None
 
     def _look(self, inputs: batches.Inputs | None, is_reduced: bool, begins_update: bool) -> None:
-        if self._is_due(is_reduced, begins_update):
+        alone = self._due(is_reduced, begins_update)
+        if alone is not None:
             self._must_sample = self._is_suspect = False
             self._checks = 0
             with torch_access.torch().no_grad():
-                self._sample(inputs)
+                self._sample(inputs, self._moment(alone))
         elif self._is_suspect and self._checks < _EXTRA_CHECKS:
             self._is_suspect, self._checks = False, self._checks + 1
             with torch_access.torch().no_grad():
@@ -128,50 +151,49 @@ class Model:
     def _tensors(self) -> list[Any]:
         return [parameter() for parameter in self.parameters]
 
-    def _moment(self) -> Sample:
+    def _moment(self, alone: int) -> Sample:
         chosen = [optimizer for known in self.optimizers if (optimizer := known()) is not None]
-        return Sample(self.reductions, self._alone, self.step, settings=optimizers.describe(chosen))
+        return Sample(self.reductions, alone, self.step, settings=optimizers.describe(chosen))
 
-    def _sample(self, inputs: batches.Inputs | None) -> None:
-        moment, owned = self._moment(), self._tensors()
+    def _sample(self, inputs: batches.Inputs | None, moment: Sample) -> None:
+        owned = self._tensors()
         self._losses.flush()
         self._choose_probed(owned)
         self._track.sample(owned, moment, self._update)
         bare = dataclasses.replace(moment, settings="")
-        for track, tensors in self._unowned.values():
-            track.sample(tensors(), bare, self._update)
+        self._unowned = {k: u for k, u in self._unowned.items() if u.is_lasting or u.optimizer()}
+        for each in self._unowned.values():
+            if each.optimizer() is not None:
+                each.track.sample(each.tensors(self._update), bare, self._update)
 
         def receive(words: str) -> None:
-            self._batches.add(sum(bare.moment), dataclasses.replace(bare, parts=words))
+            self._batches.add(bare.number, dataclasses.replace(bare, parts=words))
 
         if inputs is not None and getattr(self.replica.ddp(), "training", False):
             batches.take(self._readings, inputs, receive)
 
-    def watch_unowned(self, optimizer: Any, parameters: list[Any]) -> None:
+    def watch_unowned(self, optimizer: Any, parameters: list[Any], is_lasting: bool) -> None:
         """Their first sample is taken in this pass, before the optimizer can have changed them."""
         key = f"{self.key}|{len(parameters)}|{sum(p.numel() for p in parameters)}"
         if key in self._unowned or len(self._unowned) >= _MOST_UNOWNED_SETS:
             return
-        known, chosen = weakref.ref(optimizer), [id(parameter) for parameter in parameters]
-
-        def tensors() -> list[Any]:
-            present = {id(p): p for p in optimizers.parameters_of(known())}
-            return [present.get(number) for number in chosen]
-
         record = Weights(key, self.replica.state.folded, owned=False)
-        names = optimizers.name_parameters(parameters)
+        names = unowned.name(parameters, getattr(self.replica.ddp(), "module", None))
         track = Track(self._readings, record, names, self._on_change)
-        self._unowned = {**self._unowned, key: (track, tensors)}
+        new = unowned.Unowned(track, optimizer, parameters, self._update, is_lasting)
+        self._unowned = {**self._unowned, key: new}
         self._must_sample = True
 
     def finish(self) -> None:
         if not self._update:
             return
         self._losses.flush()
-        moment = self._moment()
+        for each in self._unowned.values():
+            each.is_lasting |= each.optimizer() is not None
+        moment = self._moment(self._alone)
         if self._probe is not None:
             self._track.sample_last(self._probe, moment)
-        if self.replica.ddp() is not None:
+        if all(parameter() is not None for parameter in self.parameters):
             self._track.sample_final(self._tensors(), moment, self._update + 1)
 
     def weights(self) -> list[Weights]:
@@ -179,9 +201,9 @@ class Model:
             self._track.record,
             bypassed=self._bypassed,
             unsynced=self._unsynced,
-            shared_by_hand=signatures.largest_shared() >= self.replica.largest,
+            shared_by_hand=self._is_shared_by_hand,
         )
-        return [owned, *(track.record for track, _ in self._unowned.values())]
+        return [owned, *(each.track.record for each in self._unowned.values() if each.is_lasting)]
 
     def feed(self) -> Feed:
         return Feed(self.key, self._batches.items, self._losses.bad, self._has_joined)

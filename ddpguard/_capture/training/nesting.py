@@ -4,13 +4,29 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
+import io
+import logging
 import types
 from typing import Any, Iterator
 
 from ddpguard._capture import torch_access
 
 _DEEPEST = 8
-_NO_CONTAINERS = (type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
+_NO_CONTAINERS = (
+    type,
+    enum.Enum,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+    logging.Logger,
+    io.IOBase,
+)
+
+
+def _is_cache(kind: type, name: object) -> bool:
+    is_computed = isinstance(vars(kind).get(str(name)), functools.cached_property)
+    return is_computed or (str(name).startswith("_") and "cache" in str(name))
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]] | None:
@@ -30,16 +46,17 @@ def _children(value: Any) -> Iterator[tuple[str, Any]] | None:
         return ((f".{name}", getattr(value, name, None)) for name in kind.__dataclass_fields__)
     if kind.__dictoffset__:
         fields = object.__getattribute__(value, "__dict__")
-        return ((f".{name}", item) for name, item in fields.items()) if fields else None
+        kept = [(f".{n}", item) for n, item in list(fields.items()) if not _is_cache(kind, n)]
+        return iter(kept) if kept else None
     return None
 
 
 def leaves(value: Any, path: str, most_visits: int) -> list[tuple[str, Any]]:
     """Each with its path, such as `batch['image']`."""
     found, visits = [], 0
-    unfinished: list[tuple[str, Iterator[tuple[str, Any]]]] = [("", iter([(path, value)]))]
+    unfinished: list[tuple[str, int, Iterator[tuple[str, Any]]]] = [("", 0, iter([(path, value)]))]
     while unfinished and visits < most_visits:
-        prefix, rest = unfinished[-1]
+        prefix, _, rest = unfinished[-1]
         child = next(rest, None)
         if child is None:
             unfinished.pop()
@@ -48,6 +65,6 @@ def leaves(value: Any, path: str, most_visits: int) -> list[tuple[str, Any]]:
         children = _children(child[1]) if len(unfinished) < _DEEPEST else None
         if children is None:
             found.append((prefix + child[0], child[1]))
-        else:
-            unfinished.append((prefix + child[0], children))
+        elif all(id(child[1]) != parent for _, parent, _ in unfinished):
+            unfinished.append((prefix + child[0], id(child[1]), children))
     return found

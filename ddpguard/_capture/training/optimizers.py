@@ -1,11 +1,9 @@
-"""The script's optimizers: their settings, and the parameters they train that DDP does not own."""
+"""The script's optimizers, and their settings."""
 
 from __future__ import annotations
 
-import gc
-import sys
 import weakref
-from typing import Any, Container, Iterable, Iterator
+from typing import Any, Iterable, Iterator
 
 from ddpguard._capture import torch_access
 
@@ -59,29 +57,3 @@ def describe(chosen: Iterable[Any]) -> str:
     while len(";".join(pairs)) > _LONGEST_SETTINGS:
         pairs.pop()
     return ";".join(pairs)
-
-
-def unowned(optimizer: Any, owned: Container[int]) -> list[Any]:
-    """Shards are not plain Parameters, or are marked."""
-    return [
-        parameter
-        for parameter in parameters_of(optimizer)
-        if id(parameter) not in owned and torch_access.is_whole_parameter(parameter)
-    ]
-
-
-def name_parameters(parameters: list[Any]) -> list[str]:
-    """An optimizer has no names, so this searches the heap for the modules that hold them."""
-    nn = torch_access.torch().nn
-    module, wrapper = nn.Module, nn.parallel.DistributedDataParallel
-    variables = {id(value): name for name, value in vars(sys.modules["__main__"]).items()}
-    names = {id(p): variables.get(id(p), "") for p in parameters}
-    for holder in gc.get_objects():
-        is_module = issubclass(type(holder), module) and not issubclass(type(holder), wrapper)
-        if is_module and torch_access.is_built(holder):
-            prefix = variables.get(id(holder), type(holder).__name__)
-            for name, parameter in module.named_parameters(holder, prefix):
-                known = names.get(id(parameter))
-                if known is not None and (not known or name.count(".") > known.count(".")):
-                    names[id(parameter)] = name
-    return [names[id(p)] or f"a parameter of shape {list(p.shape)}" for p in parameters]

@@ -12,7 +12,7 @@ from ddpguard._capture import sites
 from ddpguard._record.training import Epoch
 
 _MOST_OPEN, _FIRST_KEPT, _LATEST_KEPT = 8, 2, 4
-_BEYOND_PREFETCH = 200  # steps
+_BEYOND_PREFETCH, _MOST_PASSES_ON_A_FETCH = 200, 16  # backward passes
 
 
 class _Pass:
@@ -26,7 +26,7 @@ class _Pass:
         shuffle = bool(sampler.shuffle)
         self.record = Epoch(0, step, seed, epoch, length, replicas, rank, shuffle, sites.here())
         self.left = operator.length_hint(indices)
-        self.streak = self.repeats = 0
+        self.streak = self.idle = self.repeats = 0
         self.feeds = self.is_suspect = False
 
     def has_the_order_of(self, other: _Pass) -> bool:
@@ -68,7 +68,9 @@ class Samplers:
     def after_backward(self) -> None:
         for this in list(self.open):
             left = operator.length_hint(this.indices)
-            this.streak, this.left = this.streak + 1 if left < this.left else 0, left
+            if left < this.left:
+                this.streak = this.streak + 1 if this.idle < _MOST_PASSES_ON_A_FETCH else 1
+            this.idle, this.left = 0 if left < this.left else this.idle + 1, left
             if this.streak == 2 and not this.feeds:  # validation takes all of its batches at once
                 self._note_feeding(this)
             if this.is_suspect and (not left or this.streak >= _BEYOND_PREFETCH):

@@ -11,7 +11,7 @@ from typing import Any
 from ddpguard._capture import ddp, torch_access
 from ddpguard._capture.guard import guard
 from ddpguard._capture.recorder import Recorder
-from ddpguard._capture.training import optimizers
+from ddpguard._capture.training import optimizers, unowned
 from ddpguard._capture.training.claims import Claims
 from ddpguard._capture.training.model import Model
 from ddpguard._capture.training.pace import Stopwatch
@@ -20,7 +20,8 @@ from ddpguard._capture.training.samplers import Samplers
 from ddpguard._record import layout
 from ddpguard._record.training import Load, Training
 
-_MOST_MODELS, _LOADS_KEPT = 4, 4
+_MOST_MODELS, _LOADS_KEPT = 4, 6
+_MOST_SCANS = 64  # some scripts build an optimizer on every step
 _POST_EVERY, _LATER_POST_EVERY, _LATER = 1.0, 5.0, 60.0
 _DEVICE_PATIENCE = 2.0
 
@@ -39,7 +40,7 @@ class State:
         self._loads: tuple[Load, ...] = ()
         self._built: dict[str, int] = {}
         self._seen: weakref.WeakSet[ddp.Replica] = weakref.WeakSet()
-        self._optimizer_changes = self._landmarks = 0
+        self._optimizer_changes = self._scans = self._landmarks = 0
         self._has_news = self._is_urgent = self._has_ended = False
         self._began_at, self._posted_at = time.monotonic(), 0.0
         self._posting = threading.RLock()
@@ -56,17 +57,21 @@ class State:
         return self.models.get(replica)
 
     def _adopt(self, replica: ddp.Replica) -> None:
-        name = f"{replica.state.name}|{replica.state.folded}|{len(replica.names)}|{replica.largest}"
+        name = (
+            f"{replica.state.name}|{replica.state.folded}|{len(replica.names)}|{replica.elements}"
+        )
         self._built[name] = self._built.get(name, 0) + 1
         model = Model(replica, f"{name}|{self._built[name]}", self.readings, self.note_change)
-        living_last = sorted(self.models.items(), key=lambda item: item[0].ddp() is not None)
+        others = [item for item in self.models.items() if not _is_rewrapped(item[0], replica)]
+        living_last = sorted(others, key=lambda item: item[1].is_followed)
         self.models = dict([*living_last, (replica, model)][-_MOST_MODELS:])
-        self._optimizer_changes = -1
+        self._optimizer_changes, self._scans = -1, 0
         self.samplers.start_over()
 
     def before_backward(self) -> list[Model]:
-        models = [m for r in list(ddp.replicas.values()) if (m := self.model_of(r)) is not None]
-        if models and self._optimizer_changes != optimizers.optimizers.changes:
+        models = [model for model in self.models.values() if model.is_followed]
+        has_changed = self._optimizer_changes != optimizers.optimizers.changes
+        if has_changed and models and self._scans < _MOST_SCANS:
             self._assign_optimizers(models)
         for model in models:
             model.before_backward()
@@ -74,10 +79,10 @@ class State:
 
     def _assign_optimizers(self, models: list[Model]) -> None:
         self._optimizer_changes = optimizers.optimizers.changes
+        self._scans += 1
         owners = {id(p()): model for model in models for p in model.parameters}
-        spoken_for = {
-            id(p()) for replica in list(ddp.replicas.values()) for p in replica.parameters
-        }
+        replicas = [*self.models, *ddp.replicas.values()]
+        spoken_for = {id(p()) for replica in replicas for p in replica.parameters}
         for model in models:
             model.optimizers = []
             spoken_for.update(map(id, torch_access.parameters_ignored_by(model.replica.ddp())))
@@ -85,9 +90,9 @@ class State:
             served = [owners[id(p)] for p in optimizers.parameters_of(optimizer) if id(p) in owners]
             for model in set(served):
                 model.optimizers.append(weakref.ref(optimizer))
-            rest = optimizers.unowned(optimizer, spoken_for)
+            rest = unowned.find(optimizer, spoken_for)
             if rest and len({model.replica.state.folded for model in served or models}) == 1:
-                (served or models)[0].watch_unowned(optimizer, rest)
+                (served or models)[0].watch_unowned(optimizer, rest, bool(served))
 
     def after_backward(self, models: list[Model], roots: Any) -> None:
         if self.samplers.open:
@@ -150,6 +155,11 @@ class State:
             recorder.landmarks,
             self._has_ended,
         )
+
+
+def _is_rewrapped(earlier: ddp.Replica, new: ddp.Replica) -> bool:
+    is_unused = earlier.ddp() is None and not earlier.reductions
+    return is_unused and earlier.first_parameter() is new.first_parameter()
 
 
 def _without_details(record: Training) -> Training:

@@ -47,7 +47,7 @@ class Track:
 
         def receive(parts: list[float]) -> None:
             if self._is_finite(parts, moment.step, update):
-                self._history.add(sum(moment.moment), with_fingerprints(moment, parts))
+                self._history.add(moment.number, with_fingerprints(moment, parts))
                 self._change(samples=self._thinned())
 
         fingerprints.take(self._readings, tensors, receive)

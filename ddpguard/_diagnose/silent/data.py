@@ -6,18 +6,20 @@ from typing import Iterator, Sequence
 
 from ddpguard._diagnose import words
 from ddpguard._diagnose.silent import replicas
-from ddpguard._diagnose.silent.replicas import Replicas
+from ddpguard._diagnose.silent.replicas import Moment, Replicas
 from ddpguard._diagnose.verdict import error
 from ddpguard._finding import Finding
 from ddpguard._ranks import name_ranks
 from ddpguard._record.training import Epoch
 from ddpguard._record.view import Job, Rank
 
-_BATCHES_COMPARED, _FEWEST_BATCHES, _FEWEST_AT_THE_END, _FEWEST_DISTINCT = 8, 6, 3, 3
+_FEWEST_BATCHES, _FEWEST_AT_THE_END, _FEWEST_DISTINCT = 6, 3, 3
+_SURELY_POSTED = 5000  # steps
 _SAMPLER_FIXES = {
     "replica count": "leave num_replicas and rank to DistributedSampler, or pass the size of the "
     "data-parallel group and this rank's place in it",
-    "rank": "pass each replica's own rank, not the local rank or a constant; the default is right",
+    "rank": "pass each replica's own rank, not the local rank or a constant, as the default does; "
+    "if each host has a data set of its own, ignore this code",
     "length": "build the same data set, in the same order, on every rank",
     "shuffle": "pass the same `shuffle` on every rank",
     "seed": "pass the same seed on every rank: the sampler shuffles alike, then takes its share",
@@ -27,10 +29,15 @@ _SAMPLER_FIXES = {
 
 def _duplicates(group: Replicas) -> Finding | None:
     taken = {rank.rank: feed.batches for rank, feed in group.feeds()}
-    moments = replicas.shared_moments(taken)[-_BATCHES_COMPARED:]
+    moments = replicas.shared_moments(taken)
+    # The latest may all fall on one batch of a short epoch; the first ones follow one another.
+    return _alike_in(group, moments) or _alike_in(group, moments[-_FEWEST_BATCHES:])
+
+
+def _alike_in(group: Replicas, moments: list[Moment]) -> Finding | None:
     if len(moments) < (_FEWEST_AT_THE_END if group.have_ended else _FEWEST_BATCHES):
         return None
-    varying = {n: _varying([moment[n].parts for moment in moments]) for n in taken}
+    varying = {n: _varying([moment[n].parts for moment in moments]) for n in moments[0]}
     informative = {n: seen for n, seen in varying.items() if len(set(seen)) >= _FEWEST_DISTINCT}
     alike = [side for side in replicas.sides_by(informative) if len(side) > 1]
     if not alike:
@@ -58,7 +65,8 @@ def _varying(batches: Sequence[str]) -> tuple[tuple[str, ...], ...]:
 
 def _differences(epochs: dict[int, Epoch], size: int) -> dict[str, dict[int, object]]:
     counts = {epoch.replicas for epoch in epochs.values()}
-    if len(counts) == 1 and max(counts) < size:
+    is_one_set = len({epoch.length for epoch in epochs.values()}) == 1
+    if counts == {1} or (len(counts) == 1 and max(counts) < size and not is_one_set):
         return {}  # ranks or hosts have data sets of their own
     aspects: dict[str, dict[int, object]] = {
         "replica count": {n: epoch.replicas for n, epoch in epochs.items()},
@@ -116,6 +124,11 @@ def _sampler_groups(job: Job) -> Iterator[tuple[list[Rank], int]]:
             yield ranks, size
 
 
+def _is_past(rank: Rank, epoch: Epoch) -> bool:
+    has_posted = any(other.number >= epoch.number for other in rank.training.epochs)
+    return has_posted or replicas.has_ended(rank) or rank.step > epoch.step + _SURELY_POSTED
+
+
 def _stuck(job: Job) -> Finding | None:
     repeats = {r.rank: r.training.repeated for r in job.by_rank.values() if r.training.repeated}
     if not repeats:
@@ -128,9 +141,10 @@ def _stuck(job: Job) -> Finding | None:
         for other in rank.training.epochs
         if (other.number, other.epoch) == (epoch.number, epoch.epoch)
     }
-    rest = [rank for rank in job.by_rank.values() if rank.rank not in culprits | set(repeats)]
-    is_behind = (r.training.epochs and r.training.epochs[-1].number < epoch.number for r in rest)
-    if any(behind and not replicas.has_ended(r) for behind, r in zip(is_behind, rest)):
+    ranks = list(job.by_rank.values())
+    rest = (rank for rank in ranks if rank.rank not in culprits and rank.rank not in repeats)
+    is_whole = replicas.are_all_known(job, range(ranks[0].identity.world_size), ranks)
+    if not is_whole or not all(_is_past(rank, epoch) for rank in rest):
         return None
     culprits.update(repeats)
     return error(

@@ -71,7 +71,9 @@ def _judge(group: Replicas) -> Finding | None:
     agreed = max((n + 1 for n, moment in enumerate(moments) if not _differs(moment)), default=0)
     apart = moments[agreed:]
     cause = _cause(group, moments[max(0, agreed - 1) :] + ([last] if last else []), agreed > 0)
-    if not _is_lasting(group, apart, last, final, cause is not None):
+    if last and any(load.step >= _any(last).step for r in group.ranks for load in r.training.loads):
+        final = None  # the script has gone on to its best or averaged weights
+    if not _is_lasting(group, apart, last, final):
         return None
     apart += [moment for moment in (last, final) if moment and _differs(moment)]
     since = _any(moments[agreed - 1]).step if agreed else 0
@@ -79,22 +81,24 @@ def _judge(group: Replicas) -> Finding | None:
 
 
 def _is_lasting(
-    group: Replicas, apart: list[Moment], last: Moment | None, final: Moment | None, why: bool
+    group: Replicas, apart: list[Moment], last: Moment | None, final: Moment | None
 ) -> bool:
     """Local SGD and perturbed weights differ for a while, and a finished model is the script's."""
     unsynced = any(each.unsynced for each in group.weights)
     bypassed = max(each.bypassed for each in group.weights)
     if (unsynced or bypassed) and any(each.shared_by_hand for each in group.weights):
         return False
-    if final is not None:
-        is_trained_apart = bool(apart) or _differs(last) or why
-        return _differs(final) and is_trained_apart
-    if unsynced:
+    if final is not None and not _differs(final):
         return False
+    if unsynced:
+        return group.have_ended and len(apart) >= 2
+    if final is not None:
+        return bool(apart) or _differs(last) or bool(last and _settings([last]))
     if group.have_ended and (_differs(last) or (apart and not group.weights[0].owned)):
         return True
-    is_named = any(_any(moment).parts for moment in apart) or group.have_ended
-    return len(apart) >= 2 and is_named and not 0 < bypassed < _AVERAGED_WITHIN
+    is_named = any(all(sample.parts for sample in moment.values()) for moment in apart)
+    is_early = 0 < bypassed < _AVERAGED_WITHIN
+    return len(apart) >= 2 and (is_named or group.have_ended) and not is_early
 
 
 def _cause(group: Replicas, moments: list[Moment], began_equal: bool) -> _Cause | None:
@@ -111,42 +115,46 @@ def _cause(group: Replicas, moments: list[Moment], began_equal: bool) -> _Cause 
         return _Cause(
             "the forward pass bypassed the DDP wrapper, so gradients were never averaged",
             "train through the wrapper: call `model(x)`, not `model.module(x)`, a method of the "
-            "inner module, or the module from before it was wrapped",
+            "inner module, or the module from before it was wrapped; if the script averages the "
+            "weights by itself later on, ignore this code",
         )
-    return _load(group, since) or _settings(moments) or _uneven_updates(group)
+    load = _load(group, since)
+    if load is not None and load.culprits:
+        return load
+    return _settings(moments) or _uneven_updates(group) or load
 
 
 def _is_mostly_reduced(group: Replicas) -> bool:
     """A GAN may pass through a discriminator's inner module, and throw those gradients away."""
     samples = [*group.weights[0].samples, *filter(None, [group.weights[0].last])]
-    return bool(samples) and all(sample.reductions and not sample.alone for sample in samples)
+    return bool(samples) and all(sample.reductions and sample.alone <= 0 for sample in samples)
 
 
 def _load(group: Replicas, since: int) -> _Cause | None:
-    last_steps = [each.last.step for each in group.weights if each.last]
-    until = min(last_steps, default=1 << 62)
-    for what in ("model", "optimizer"):
-        # An optimizer's state may take many steps to show in the weights.
-        earliest = since if what == "model" else 0
+    until = min((each.last.step for each in group.weights if each.last), default=1 << 62)
+    # An optimizer's state may take many steps to show in the weights.
+    for what, earliest in (("model", since), ("optimizer", 0)):
         loads = {
-            rank.rank: load
+            rank.rank: [
+                load
+                for load in rank.training.loads
+                if load.what == what and earliest <= load.step < until
+            ]
             for rank in group.ranks
-            for load in rank.training.loads
-            if load.what == what and earliest <= load.step < until
         }
-        if loads:
-            is_partial = len(loads) < len(group.ranks)
-            if what == "optimizer" and not is_partial:
-                continue
-            load = next(iter(loads.values()))
+        fewest = min(map(len, loads.values()))
+        extra = [number for number, made in loads.items() if len(made) > fewest]
+        if extra or (fewest and what == "model"):
+            loaders = extra or list(loads)
+            load = loads[loaders[0]][-1]
             when = f"after step {load.step}" if load.step else "before the first step"
-            who = f"only {name_ranks(loads)}" if is_partial else "each rank"
+            who = f"only {name_ranks(extra)}" if extra else "each rank"
             return _Cause(
                 f"{who} loaded a checkpoint into the {what}, {when}",
                 "load the same checkpoint on every rank; DDP copies rank 0's weights only once, "
                 "when it wraps the model, and never an optimizer's state",
-                sorted(loads) if is_partial else None,
-                tuple(words.locate(loads, load.site, f"loads the {what}")),
+                extra,
+                tuple(words.locate(loaders, load.site, f"loads the {what}")),
             )
     return None
 
