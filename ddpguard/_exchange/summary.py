@@ -125,6 +125,7 @@ def pack(ranks: list[view.Rank], with_lasting: bool) -> Packed:
             [row(call) for call in rank.calls],
             rank.backward and row(rank.backward),
             [
+                rank.training.serial,
                 part(dataclasses.replace(rank.training, weights=(), landmarks=())),
                 *map(part, rank.training.weights),
             ],
@@ -199,7 +200,11 @@ def unpack(packed: Packed, earlier: list[view.Rank]) -> list[view.Rank] | None:
         )
         found.positions = {key: int(position) for key, position in positions.items()}
         found.calls, found.backward = list(map(call, calls)), call(backward) if backward else None
-        found.training = _training(*(packed.parts[place] for place in training))
+        before = known.get(found.identity.process)
+        if before is not None and before.training.serial == training[0]:
+            found.training = before.training
+        else:
+            found.training = _training(*(packed.parts[place] for place in training[1:]))
         vars(found).update(vars(part(_Passing, passing)))
         source = (
             known.get(found.identity.process, _Lasting())

@@ -171,3 +171,4 @@ class Training:
     claims: Tuple[Claim, ...] = ()
     landmarks: Tuple[Landmark, ...] = ()
     ended: bool = False
+    serial: int = 0  # rises with each change

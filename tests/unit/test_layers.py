@@ -36,6 +36,4 @@ def test_every_code_has_a_page():
 
 def test_the_docs_show_the_pages_that_explain_prints():
     docs = (Path(__file__).parents[2] / "docs" / "codes.md").read_text()
-    assert docs == manual.as_markdown() + "\n", (
-        "run: python -m ddpguard._explain.manual > docs/codes.md"
-    )
+    assert docs == manual.as_markdown() + "\n", "run `make docs`"

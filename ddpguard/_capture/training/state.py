@@ -23,6 +23,7 @@ from ddpguard._record.training import Load, Training
 _MOST_MODELS, _LOADS_KEPT = 4, 6
 _MOST_SCANS = 64  # some scripts build an optimizer on every step
 _POST_EVERY, _LATER_POST_EVERY, _LATER = 1.0, 5.0, 60.0
+_POSTS_A_SECOND = 200  # from the whole job, since one monitor reads them all
 _DEVICE_PATIENCE = 2.0
 
 
@@ -40,7 +41,7 @@ class State:
         self._loads: tuple[Load, ...] = ()
         self._built: dict[str, int] = {}
         self._seen: weakref.WeakSet[ddp.Replica] = weakref.WeakSet()
-        self._optimizer_changes = self._scans = self._landmarks = 0
+        self._optimizer_changes = self._scans = self._landmarks = self._posts = 0
         self._has_news = self._is_urgent = self._has_ended = False
         self._began_at, self._posted_at = time.monotonic(), 0.0
         self._posting = threading.RLock()
@@ -133,10 +134,12 @@ class State:
         if recorder is None or not (self._has_news or recorder.novelties != self._landmarks):
             return
         pause = _POST_EVERY if now - self._began_at < _LATER else _LATER_POST_EVERY
+        pause = max(pause, recorder.identity.world_size / _POSTS_A_SECOND)
         if at_once or self._is_urgent or now - self._posted_at >= pause:
             with self._posting:
                 self._has_news = self._is_urgent = False
                 self._posted_at, self._landmarks = now, recorder.novelties
+                self._posts += 1
                 record = self._snapshot(recorder)
                 if not recorder.writer.post(layout.TRAINING_BOARD, record):
                     recorder.writer.post(layout.TRAINING_BOARD, _without_details(record))
@@ -154,6 +157,7 @@ class State:
             self.claims.all,
             recorder.landmarks,
             self._has_ended,
+            self._posts,
         )
 
 
