@@ -29,6 +29,20 @@ def train(rank, size, rng):
             model(torch.randn(4, 4)).sum().backward()
 
 
+def epochs(rank, size, rng):
+    """Long enough for every silent check to have its say."""
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    data = torch.randn(64 * size, 4, generator=torch.Generator().manual_seed(0))
+    sampler = torch.utils.data.DistributedSampler(data)
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        for batch in torch.utils.data.DataLoader(data, 2, sampler=sampler):
+            optimizer.zero_grad()
+            model(batch).pow(2).mean().backward()
+            optimizer.step()
+
+
 def ring(rank, size, rng):
     for _ in range(5):
         sending = dist.isend(torch.ones(2), (rank + 1) % size)
@@ -58,9 +72,10 @@ def a_thread_sends(rank, size, rng):
 def run_rank(folder, seed, rank, size):
     signal.alarm(120)
     rng = random.Random(seed)
+    torch.manual_seed(rank)
     ddpguard.install(dir=f"{folder}/run")
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
-    for part in rng.sample([train, ring, subgroups, one_is_late, a_thread_sends], 2):
+    for part in rng.sample([train, epochs, ring, subgroups, one_is_late, a_thread_sends], 2):
         part(rank, size, rng)
     dist.barrier()
     time.sleep(0.2 + 0.5 * (rank == rng.randrange(size)))
