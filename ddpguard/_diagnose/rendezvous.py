@@ -207,10 +207,18 @@ def lateness(job: Job) -> Iterator[Verdict]:
         rank for rank in in_setup if rank.process != view.STOPPED and not _asked(rank).failure
     ]
     if waiting:
-        limits = Limits(job, waiting, max(map(_waited, waiting)), _asked(waiting[0]).timeout)
+        limits = Limits(job, waiting, _delay(job, waiting), _asked(waiting[0]).timeout)
         is_nameless = job.store_problem == "unresolvable" and limits.seconds >= _NAME_APPEARS_WITHIN
         if limits.is_due or is_nameless:
             yield limits.judge(_why_late(job, waiting, limits.seconds))
+
+
+def _delay(job: Job, waiting: list[Rank]) -> float:
+    """Once all have come, it counts from the last: the wait for that one was not the network's."""
+    arrived = [rank for rank in job.by_rank.values() if rank.status.rendezvous is not None]
+    if len(arrived) >= waiting[0].identity.world_size and not job.store_problem:
+        return min(map(_waited, arrived))
+    return max(map(_waited, waiting))
 
 
 def _timed_out(rank: Rank) -> bool:

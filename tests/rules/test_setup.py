@@ -27,6 +27,16 @@ def test_a_late_node_is_a_warning_and_never_a_stop():
     assert found(ranks, warn_after=900) == []
 
 
+@pytest.mark.parametrize("phase", [facts.SETUP, facts.READY])
+def test_the_wait_for_a_late_rank_is_not_held_against_the_network(phase):
+    early, late = world(2)
+    early.sets_up(ago=600)
+    assert found([early, late.sets_up(ago=0.1, phase=phase)], timeout=500) == []
+    assert found([early, late.sets_up(ago=400, phase=phase)]) == [
+        ("warning", "transport-stalled", [])
+    ]
+
+
 @pytest.mark.parametrize("problem", ["refused", "unresolvable", "silent"])
 def test_a_store_that_does_not_answer(problem):
     ranks = [Rank(1, 2).sets_up(ago=100)]
