@@ -54,7 +54,7 @@ class Leader(Link):
         set_up = {r.rank for r in everyone if r.status.phase not in (facts.STARTING, facts.SETUP)}
         self.lead.claimed = fold(sorted(set_up))
         if len(everyone) < self._world_size and now - self.started_at < self.patience:
-            job.heard_at = min(job.heard_at, self.started_at - 60)  # hosts are still signing in
+            job.heard_at, job.is_assembling = min(job.heard_at, self.started_at - 60), True
 
     def answer(self) -> None:
         """Release the ranks of the hosts whose summaries the last look covered."""

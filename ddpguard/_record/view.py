@@ -152,6 +152,7 @@ class Job:
     shm_free: int | None = None
     silent: list[Silence] = field(default_factory=list)  # their ranks are not in `ranks`
     heard_at: float = float("inf")  # every other host has reported since then
+    is_assembling: bool = False  # hosts are still signing in
 
     @functools.cached_property
     def by_rank(self) -> dict[int, Rank]:

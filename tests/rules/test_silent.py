@@ -55,6 +55,12 @@ def test_a_minority_is_not_named_until_every_host_has_been_heard():
     assert found(ranks[:2]) == warned("replicas-diverged", 0, 1)
 
 
+def test_a_short_job_may_end_here_before_another_host_has_signed_in():
+    ranks = trained(3, lambda n: {"totals": [1, 2 + n % 2, 3 + n % 2], "ended": True})
+    assert found(ranks[:2], {"heard_at": 0.0, "is_assembling": True}) == []
+    assert found(ranks[:2], {"heard_at": 0.0}) == warned("replicas-diverged", 0, 1)
+
+
 def fed(words):
     return {"feeds": (Feed("m", tuple(Sample(n, 0, n, parts=words(n)) for n in range(1, 9))),)}
 

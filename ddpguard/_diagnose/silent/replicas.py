@@ -23,7 +23,8 @@ def are_all_known(job: Job, members: Sequence[int], known: Sequence[Rank]) -> bo
         return True
     heard = {rank.rank for rank in known}
     rest = [job.by_rank.get(number) for number in members if number not in heard]
-    may_sign_in = job.heard_at != float("inf") and not all(map(has_ended, known))
+    is_under_way = job.heard_at != float("inf") and not all(map(has_ended, known))
+    may_sign_in = job.is_assembling or is_under_way
     return all(has_ended(rank) if rank else not may_sign_in for rank in rest)
 
 
