@@ -22,7 +22,9 @@ demo: setup
 	@echo; echo "=== Fixed ==="
 	$(DEMO)
 
+# Jobs start hundreds of processes, and PYTHONDONTWRITEBYTECODE would make each compile the package.
 test: setup
+	$(BIN)/python -m compileall -q ddpguard integrations tests/support
 	$(BIN)/python -m pytest -q -n 2 -m 'not standin'
 
 lint: setup
@@ -51,6 +53,7 @@ test-matrix:
 	  python$${pair%/*} -m venv $$venv; \
 	  $$venv/bin/pip install --quiet --upgrade pip; \
 	  $$venv/bin/pip install --quiet torch==$${pair#*/} 'numpy<2' pytest pytest-xdist --editable .; \
+	  $$venv/bin/python -m compileall -q ddpguard integrations tests/support; \
 	  $$venv/bin/python -m pytest -q -n 2 -m 'not standin and not packaging'; \
 	done
 

@@ -11,7 +11,15 @@ from support.jobs import Jobs, free_port
 from ddpguard._record import folders
 
 TRAINING = """
-import shutil
+import psutil, shutil
+def kill_monitor():
+    while True:  # it is the supervisor's child only once it has detached itself
+        children = psutil.Process(os.getppid()).parent().children()
+        for child in children:
+            if "ddpguard._monitor" in str(child.as_dict(["cmdline"])):
+                return child.kill()
+        time.sleep(0.02)
+
 def mishap(i):
     {mishap}
 
@@ -48,7 +56,7 @@ def assert_unharmed(job, expected):
     [
         "i == 3 and shutil.rmtree('ddpguard-runs', ignore_errors=True)",
         "i == 3 and setattr(time, 'time', lambda real=time.time: real() + 86400)",
-        "i == 3 and [p.kill() for p in __import__('psutil').Process(os.getppid()).parent().children() if 'ddpguard._monitor' in str(p.cmdline()) and rank == 0]",
+        "i == 3 and rank == 0 and kill_monitor()",
     ],
     ids=["folder deleted", "clock jumps", "monitor killed"],
 )
@@ -100,7 +108,9 @@ def test_a_fault_at_any_point_of_any_hook(jobs):
     job = jobs.run(
         """
         import ddpguard._capture.hooks, ddpguard._capture.guard as state
-        import torch._dynamo
+        import ddpguard._record.sidecar, torch._dynamo
+
+        ddpguard._record.sidecar._PROGRAM = ""  # hundreds of monitors would take minutes
 
         def train(broken):
             calls = []
