@@ -108,7 +108,10 @@ def test_a_fault_at_any_point_of_any_hook(jobs):
     job = jobs.run(
         """
         import ddpguard._capture.hooks, ddpguard._capture.guard as state
-        import ddpguard._record.sidecar, torch._dynamo
+        import contextlib, ddpguard._record.sidecar, traceback
+
+        with contextlib.suppress(ImportError):
+            import torch._dynamo  # once, not in each child
 
         ddpguard._record.sidecar._PROGRAM = ""  # hundreds of monitors would take minutes
 
@@ -118,9 +121,11 @@ def test_a_fault_at_any_point_of_any_hook(jobs):
             def trace(frame, event, _):
                 code = frame.f_code
                 is_guards = "/_capture/" in code.co_filename or "/_record/" in code.co_filename
-                stack = [f for f, _ in __import__("traceback").walk_stack(frame.f_back)] if is_guards and code.co_name != "safe" else []
-                if any(f.f_code.co_name == "safe" for f in stack[:12]) and state.guard.on:
-                    name = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+                if not is_guards or code.co_name == "safe" or not state.guard.on:
+                    return
+                name = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+                stack = list(traceback.walk_stack(frame.f_back)) if broken in (None, name) else []
+                if any(f.f_code.co_name == "safe" for f, _ in stack[:12]):
                     calls.append(name)
                     if name == broken:
                         raise OSError("injected")
