@@ -23,6 +23,13 @@ _SHARED = (events.FINDING, events.RECOVERED, events.STOPPING)
 _LOCAL_RANKS_START_WITHIN, _SIGNING_IN_TAKES = 2.0, 3.0
 
 
+def _has_agent_store(rank: view.Rank) -> bool:
+    """torchrun's serves for `file://`, and for a wrapped store, whose address old torch hides."""
+    environ = rank.identity.environ
+    is_whole_job = environ.get("WORLD_SIZE") == str(rank.identity.world_size)
+    return is_whole_job and environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
 def _address(job: view.Job) -> Address | None:
     """The store, if other hosts have ranks of this job."""
     joined = [rank for rank in job.ranks if rank.status.rendezvous is not None]
@@ -33,7 +40,8 @@ def _address(job: view.Job) -> Address | None:
     first, environ = joined[0], joined[0].identity.environ
     master = {"host": environ.get("MASTER_ADDR", ""), "port": environ.get("MASTER_PORT", "")}
     asked = first.status.rendezvous or facts.Rendezvous(values=master)
-    local, port = environ.get("LOCAL_WORLD_SIZE"), asked.values.get("port", "")
+    store = master if "port" not in asked.values and _has_agent_store(first) else asked.values
+    local, port = environ.get("LOCAL_WORLD_SIZE"), store.get("port", "")
     is_slow = first.since(asked.at) > _LOCAL_RANKS_START_WITHIN
     is_known = local is not None or first.status.phase != facts.SETUP or is_slow
     if (
@@ -44,7 +52,7 @@ def _address(job: view.Job) -> Address | None:
     ):
         return None
     torch = tuple(map(int, re.findall(r"\d+", first.identity.versions.get("torch", ""))[:2]))
-    return Address(asked.values.get("host", ""), int(port), torch or (0, 0), asked.generation)
+    return Address(store.get("host", ""), int(port), torch or (0, 0), asked.generation)
 
 
 def _with_history(job: view.Job, history: list[list[view.Call]]) -> view.Job:

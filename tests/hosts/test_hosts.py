@@ -156,6 +156,16 @@ def test_an_elastic_restart_starts_afresh_and_leaves_no_old_keys(hosts):
     assert re.findall(r"jobs in the store: (\d+)", jobs[0].output) in (["1"], [])
 
 
+def test_a_file_rendezvous_borrows_the_store_of_torchruns_agent(hosts):
+    source = f"""
+        place = dict(rank=int(os.environ["RANK"]), world_size=2)
+        rank = start(init_method="file://{hosts.folder}/store", **place)
+        dist.broadcast(torch.ones(1), 0) if rank else dist.barrier()  # here
+        """
+    for job in hosts.run(source, (1, 1), "torchrun"):
+        job.verdict("collective-mismatch")
+
+
 def test_the_doctor_checks_across_hosts(hosts):
     for job in [hosts.doctor(number, 2) for number in range(2)]:
         assert job.wait().status == 0

@@ -15,7 +15,7 @@ SOURCES = {
     "header": b'#!/usr/bin/env python\n# -*- coding: latin-1 -*-\n"""caf\xe9"""\nfrom __future__ import annotations\nx = 1\n',
     "crlf and bom": b"\xef\xbb\xbf" + FLAG.replace(b"\n", b"\r\n"),
     "mixed line ends": b'"""doc"""\r\nimport torch\nx = 1\r\n',
-    "decorator first": b"@(lambda f: f)\ndef f(): pass\n",
+    "decorator first": b"@staticmethod\ndef f(): pass\n",
     "the mark in a string": b's = """\nx  # added by ddpguard patch\n"""\n',
     "tabs": b"import argparse\ndef f(p):\n\tp.add_argument(\n\t\t'--local-rank', type=int  # why\n\t)\n",
 }
