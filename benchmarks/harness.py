@@ -29,12 +29,13 @@ def free_port():
 class Job(contextlib.AbstractContextManager):
     """With `hosts`, each rank has a run folder and a monitor of its own, as on separate hosts."""
 
-    def __init__(self, task, variant, ranks=2, hosts=False, stderr=subprocess.DEVNULL):
+    def __init__(self, task, variant, ranks=2, hosts=False, stderr=subprocess.DEVNULL, **env):
         self._folder, self._tag = tempfile.TemporaryDirectory(), uuid.uuid4().hex
         self.folder = Path(self._folder.name)
         common = {
             **os.environ,
             **VARIANTS[variant],
+            **env,
             "BENCH_TAG": self._tag,
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port()),

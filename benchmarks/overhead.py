@@ -44,6 +44,21 @@ def paired(task):
         print(f"  {name:<9} {', '.join(ratios) or 'crashed'}")
 
 
+def in_hooks():
+    """The first steps are sampled most densely, so they are measured apart."""
+    for task, counts in (("step", (8, 248, 512)), ("large", (8, 48))):
+        with Job(task, "guarded", RANKS, BENCH_HOOKS="1") as job:
+            job.read()
+            done = 0
+            for count in counts:
+                whole, inside = job.ask(count)
+                print(
+                    f"{task}, steps {done + 1} to {done + count}: {inside / count * 1000:.2f} ms "
+                    f"of {whole / count * 1000:.1f} in hooks, {inside / whole:.1%}"
+                )
+                done += count
+
+
 def start_up():
     added = []
     for _ in range(7):
@@ -95,6 +110,7 @@ PARTS = {
     "step": lambda: paired("step"),
     "large": lambda: paired("large"),
     "scalar": lambda: paired("scalar"),
+    "hooks": in_hooks,
     "start-up": start_up,
     "footprint": footprint,
     "latency": latency,

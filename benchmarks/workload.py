@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 signal.alarm(1200)
+hooks = __import__("hooks") if os.environ.get("BENCH_HOOKS") else None
 began = time.perf_counter()
 if os.environ.get("BENCH_GUARD"):
     import ddpguard
@@ -61,9 +62,10 @@ print(start_up, flush=True)
 for line in sys.stdin:
     times = []
     dist.barrier()
+    before = hooks and hooks.seconds
     for _ in range(int(line)):
         began = time.perf_counter()
         task()
         if len(times) < 20_000:
             times.append(time.perf_counter() - began)
-    print(*times, flush=True)
+    print(*([sum(times), hooks.seconds - before] if hooks else times), flush=True)

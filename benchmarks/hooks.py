@@ -1,0 +1,30 @@
+"""The time inside the guard's hooks, which whole steps on a shared machine are too noisy to show.
+
+It leaves out the monitor, and what the hooks cost the step by evicting its data from the caches.
+"""
+
+import functools
+import time
+
+from ddpguard._capture import guard
+
+seconds, _depth, _safely = 0.0, 0, guard.safely
+
+
+def _timed(function):
+    safe = _safely(function)
+
+    @functools.wraps(function)
+    def timed(*args, **kwargs):
+        global seconds, _depth
+        began, _depth = time.perf_counter(), _depth + 1
+        try:
+            return safe(*args, **kwargs)
+        finally:
+            _depth -= 1
+            seconds += 0 if _depth else time.perf_counter() - began
+
+    return timed
+
+
+guard.safely = _timed
