@@ -8,18 +8,18 @@ import time
 
 from ddpguard._capture import guard
 
-seconds, _depth, _safely = 0.0, 0, guard.safely
+seconds, _depth = 0.0, 0
 
 
 def _timed(function):
-    safe = _safely(function)
+    """In place of `safely`, not around it, since hooks find their caller by depth."""
 
     @functools.wraps(function)
     def timed(*args, **kwargs):
         global seconds, _depth
         began, _depth = time.perf_counter(), _depth + 1
         try:
-            return safe(*args, **kwargs)
+            return function(*args, **kwargs) if guard.guard.on else None
         finally:
             _depth -= 1
             seconds += 0 if _depth else time.perf_counter() - began
