@@ -15,11 +15,17 @@ from typing import Any, TypeVar, Union
 T = TypeVar("T")
 
 
+@functools.lru_cache(maxsize=None)
+def _defaults(kind: Any) -> tuple[tuple[str, Any], ...]:
+    return tuple((field.name, field.default) for field in dataclasses.fields(kind))
+
+
 def _fields(record: Any) -> dict[str, Any]:
+    kind: Any = type(record)
     return {
-        field.name: value
-        for field in dataclasses.fields(record)
-        if (value := getattr(record, field.name)) != field.default
+        name: value
+        for name, default in _defaults(kind)
+        if (value := getattr(record, name)) != default
     }
 
 
@@ -37,8 +43,8 @@ def loads(kind: type[T], text: bytes) -> T:
 
 
 @functools.lru_cache(maxsize=None)
-def _hints(kind: Any) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
+def _hints(kind: Any) -> dict[str, Any] | None:
+    return typing.get_type_hints(kind) if dataclasses.is_dataclass(kind) else None
 
 
 def _decode(kind: Any, value: Any) -> Any:
@@ -46,14 +52,18 @@ def _decode(kind: Any, value: Any) -> Any:
         return value
     if kind is float and type(value) is int:
         return float(value)
+    if type(value) is dict and type(kind) is type and (hints := _hints(kind)) is not None:
+        fields = {
+            key: item if type(item) is hint else _decode(hint, item)
+            for key, item in value.items()
+            if (hint := hints.get(key)) is not None
+        }
+        return kind(**fields)
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Union:
         return None if value is None else _decode(arguments[0], value)
     if origin in (list, tuple) and isinstance(value, list):
-        return origin(_decode(arguments[0], item) for item in value)
+        return origin([_decode(arguments[0], item) for item in value])
     if origin is dict and isinstance(value, dict):
         return {key: _decode(arguments[1], item) for key, item in value.items()}
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
-        hints = _hints(kind)
-        return kind(**{key: _decode(hints[key], value[key]) for key in value if key in hints})
     raise TypeError(f"expected {kind}, found {type(value).__name__}")
