@@ -16,6 +16,7 @@ from ddpguard._finding import Finding
 from ddpguard._monitor import stopping, surroundings
 from ddpguard._monitor.announcer import Announcer
 from ddpguard._monitor.cluster import Cluster
+from ddpguard._monitor.flow import GLANCE_DEPTH, Flow
 from ddpguard._monitor.member import Member
 from ddpguard._monitor.scribe import Scribe
 from ddpguard._record import events, facts, layout, processes, sidecar, view
@@ -35,6 +36,7 @@ class Monitor:
         self._surroundings = surroundings.Surroundings()
         self._cluster = Cluster(self._announcer)
         self._scribe = Scribe(self._announcer.log)
+        self._flow = Flow()
         self._members: dict[str, Member] = {}
         self._stopped: set[Member] = set()
         self._unreadable: set[str] = set()
@@ -43,7 +45,7 @@ class Monitor:
         self._deep_totals: list[int] = []
         self._asked_at: float | None = None
         self._is_urgent = True
-        self._is_done = self._has_failed = False
+        self._is_done = self._has_failed = self._slept_well = False
         self._hopeless: set[str] = set()  # channels on which even a deep look found no cause
 
     def run(self) -> None:
@@ -53,13 +55,7 @@ class Monitor:
                 self._cluster.woke_up(now)
                 for member in self._members.values():
                     member.resumed_at = now
-            has_news = self._admit() | self._notice_ends(now) | self._cluster.has_news
-            tickets = {
-                member: ticket for member in self._members.values() if (ticket := member.ticket)
-            }
-            if has_news or tickets or self._is_urgent or now - self._looked_at >= self._period():
-                self._looked_at = now
-                self._step(tickets)
+            self._poll(now)
             if self._announcer.error is not None and not self._announcer.is_supervised:
                 self._scribe.note_error(self._attempt)
             self._polled_at = time.monotonic()
@@ -69,19 +65,37 @@ class Monitor:
         if self._has_failed and not self._announcer.is_supervised:
             self._scribe.finish(self._attempt, is_named=self._announcer.error is not None)
 
+    def _poll(self, now: float) -> None:
+        is_due = now - self._looked_at >= self._period()
+        self._looked_at = now if is_due else self._looked_at
+        must_look = self._is_urgent or self._cluster.has_news
+        must_look = must_look or (is_due and not self._is_routine(now))
+        if must_look or not self._slept_well:
+            must_look |= self._admit() | self._notice_ends(now)
+        tickets = {member: ticket for member in self._members.values() if (ticket := member.ticket)}
+        if must_look or tickets:
+            self._looked_at = now
+            self._step(tickets)
+
     def _rest(self) -> None:
         """Each waking takes a core from the job, so one in full flow gets fewer."""
         files = [member.pidfd for member in self._members.values()]
-        is_calm = not self._is_urgent and self._moved_at >= self._rested_at
+        is_flowing = self._moved_at >= self._rested_at or self._flow.is_settled
+        is_calm = is_flowing and not self._is_urgent
         self._rested_at = time.monotonic()
         has_all = None not in files and not any(m.end for m in self._members.values())
         if is_calm and has_all and not self._cluster.is_active:
             poller = select.poll()
             for file in filter(None, files):
                 poller.register(file, select.POLLIN)  # the end of a process cuts the rest short
-            poller.poll(_CALM_POLL * 1000)
+            self._slept_well = not poller.poll(_CALM_POLL * 1000) and self._flow.is_settled
         else:
+            self._slept_well = False
             time.sleep(_POLL)
+
+    def _is_routine(self, now: float) -> bool:
+        may_glance = self._flow.allows_a_glance(now) and not self._cluster.is_active
+        return may_glance and self._flow.is_routine(self._read(GLANCE_DEPTH))
 
     def _period(self) -> float:
         """While every rank is moving, only a silent mismatch could be found; that can wait."""
@@ -109,7 +123,7 @@ class Monitor:
             self._announcer.emit(end)
         return bool(ends)
 
-    def _look(self, depth: int) -> view.Job:
+    def _read(self, depth: int) -> list[view.Rank]:
         ranks = []
         for stem, member in sorted(self._members.items()):
             try:
@@ -117,7 +131,10 @@ class Monitor:
             except RunFolderError:
                 self._unreadable.add(stem)
                 del self._members[stem]
-        job = view.job_of(ranks, self._announcer.is_interrupted)
+        return ranks
+
+    def _look(self, depth: int) -> view.Job:
+        job = view.job_of(self._read(depth), self._announcer.is_interrupted)
         job.shm_free = surroundings.free_shared_memory()
         return job
 
@@ -169,6 +186,8 @@ class Monitor:
         fault = next((verdict for verdict in verdicts if verdict.is_error), None)
         if fault is None and (verdicts or cluster.is_active):
             self._hopeless |= set(disagreements.out_of_step(local)) if self._deep_totals else set()
+        is_troubled = any(v.is_error or v.passing or not v.ripe for v in verdicts)
+        self._flow.note_look(local.ranks, is_troubled or job.interrupted, now)
         announcer.log.format = job.settings.log_format
         is_healthy = not any(map(endings.has_failed, job.ranks)) and not job.interrupted
         announcer.announce(verdicts, now, is_healthy)

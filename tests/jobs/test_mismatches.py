@@ -46,6 +46,30 @@ def test_a_silent_mismatch_is_found_behind_many_later_calls(jobs):
     ).verdict("collective-mismatch", [0, 1], "int32", "cannot tell")
 
 
+@pytest.mark.parametrize(
+    ("code", "fault"),
+    [
+        ("collective-mismatch", "dist.all_reduce(torch.ones(1), OPS[rank == 1], rare)"),
+        ("values-differ", "ddpguard.assert_same(is_second=rank == 1)"),
+        ("rank-died", "rank == 1 and os.kill(os.getpid(), signal.SIGKILL)"),
+    ],
+)
+def test_a_fault_is_found_once_the_monitor_only_glances(jobs, code, fault):
+    jobs.run(
+        f"""
+        import ddpguard, itertools
+        rank, OPS = start(), (dist.ReduceOp.SUM, dist.ReduceOp.MAX)
+        rare = dist.new_group()
+        for number in itertools.count():
+            time.sleep(0.02)
+            dist.all_reduce(torch.ones(1))
+            if number == 200:
+                {fault}
+        """,
+        3,
+    ).verdict(code, [1])
+
+
 def test_a_message_that_does_not_fit_is_a_mismatch(jobs):
     jobs.run(
         """
