@@ -2,6 +2,9 @@
 
 The reducer waits in a callback at the end of the backward pass. The guard queues its own callback
 ahead of that one, and reads from the reducer's timings which parameters have become ready.
+
+All of this runs with cold caches, where even an empty function takes a microsecond or two. So it
+makes few calls, and leaves what it can to that callback, while the gradients are under way.
 """
 
 from __future__ import annotations
@@ -9,39 +12,56 @@ from __future__ import annotations
 import operator
 import sys
 import threading
-from typing import Any
+from typing import Any, Tuple
 
-from ddpguard._capture import collectives, completion, ddp, signatures, sites, torch_access
+from ddpguard._capture import collectives, completion, ddp, sites, torch_access
 from ddpguard._capture.guard import guard, safely
 from ddpguard._capture.patching import patch_everywhere
 from ddpguard._capture.recorder import Recorder, Ticket
-from ddpguard._capture.training import hooks as training
+from ddpguard._capture.torch_access import autograd, gradient_version
+from ddpguard._capture.training import state as training
+from ddpguard._capture.training.state import Review
 from ddpguard._record import facts, layout, view
 
 _MOST_NAMES = 40
-_NO_BACKWARD = layout.BACKWARD.pack(0, 0)
+_INTENT = layout.BACKWARD_AT // 8
+
+Armed = Tuple[ddp.Replica, object]  # with the version of its first gradient before the pass
 
 running: list[Pass] = []  # reentrant checkpoints nest them
 
 
 class Pass:
-    def __init__(self, recorder: Recorder, replicas: list[ddp.Replica], roots: Any) -> None:
-        self.recorder, self.replicas = recorder, replicas
+    """One in which some DDP wrapper expects gradients."""
+
+    __slots__ = (
+        "armed",
+        "calls_before",
+        "hooks",
+        "is_outermost",
+        "is_queued",
+        "recorder",
+        "review",
+        "site",
+        "thread",
+        "tickets",
+    )
+
+    def __init__(
+        self, recorder: Recorder, armed: list[Armed], roots: Any, review: Review | None
+    ) -> None:
+        self.recorder, self.armed, self.review = recorder, armed, review
         self.thread = threading.get_ident()
         self.is_outermost = not running
-        self.site: int = running[0].site if running else recorder.site(sys._getframe(3))
+        self.site: int = running[0].site if running else recorder.sites.number(sys._getframe(3))
         self.calls_before = recorder.count
-        self.versions = [torch_access.gradient_version(r.first_parameter()) for r in replicas]
         self.tickets: list[Ticket] = []
-        self.queued = False
-        nodes = [getattr(root, "grad_fn", None) for root in signatures.flatten(roots)]
-        if torch_access.compiles_backward():
-            nodes = []
-        self.hooks = [node.register_hook(self._queue) for node in nodes if node is not None]
-        stream = replicas[0].stream()
+        self.hooks, self.is_queued = {0: self._queue}, False
+        autograd.hook_roots(roots, self.hooks)
+        stream = armed[0][0].stream()
         if self.is_outermost and stream:
             recorder.flags |= view.IN_BACKWARD
-            self._announce(layout.BACKWARD.pack(stream.number, self.site))
+            recorder.words[_INTENT] = self.site << 32 | stream.number
         running.append(self)
 
     @property
@@ -51,16 +71,13 @@ class Pass:
         is_ours = latest is not None and latest.index > self.calls_before
         return latest is not None and is_ours and latest.state == view.BLOCKED
 
-    def _announce(self, intent: bytes) -> None:
-        self.recorder.ring[layout.BACKWARD_AT : layout.BACKWARD_AT + len(intent)] = intent
+    def _queue(self, _: Any) -> None:
+        if not self.is_queued:  # old torch runs over the hooks in place, so they stay for now
+            self.is_queued = True
+            _queue_callback(self)
 
-    def _queue(self, *_: Any) -> None:
-        if not self.queued:
-            self.queued = True
-            safely(torch_access.after_this_backward)(self._before_waiting)
-
-    def _before_waiting(self) -> None:
-        _record_complete_reductions(self)
+    def before_waiting(self) -> None:
+        _before_waiting(self)
 
     def reduced(self, replica: ddp.Replica, times: list[int]) -> None:
         replica.ready_times, replica.armed = times, False
@@ -77,15 +94,14 @@ class Pass:
         else:
             ticket = None
         self.tickets += [ticket] if ticket else []
-        self._announce(_NO_BACKWARD)
+        self.recorder.words[_INTENT] = 0
 
     def close(self) -> None:
         running.remove(self)
-        for hook in self.hooks:
-            hook.remove()
+        self.hooks.clear()
         if self.is_outermost:
             self.recorder.flags &= ~view.IN_BACKWARD
-            self._announce(_NO_BACKWARD)
+            self.recorder.words[_INTENT] = 0
 
 
 def _reducer(replica: ddp.Replica) -> Any:
@@ -94,55 +110,73 @@ def _reducer(replica: ddp.Replica) -> Any:
 
 
 @safely
-def _record_complete_reductions(this: Pass) -> None:
-    for replica, version in zip(this.replicas, this.versions):
+def _queue_callback(this: Pass) -> None:
+    autograd.queue_callback(this.before_waiting)
+
+
+@safely
+def _before_waiting(this: Pass) -> None:
+    for replica, version in this.armed:
         reducer = _reducer(replica)
         times = [] if reducer is None else reducer.get_backward_stats()
         if reducer is not None and not any(map(operator.eq, times, replica.ready_times)):
             this.reduced(replica, times)
         elif reducer is not None and _was_reached(replica, times, version):
             return  # it may be complete after all, and the models must keep their order
+    if this.review is not None:
+        this.review.while_waiting()
 
 
 def _was_reached(replica: ddp.Replica, times: list[int], version: object) -> bool:
-    gradient = torch_access.gradient_version(replica.first_parameter())
+    gradient = gradient_version(replica.first_parameter())
     return times != replica.ready_times or version != gradient
 
 
 @safely
-def _begin(args: Any, kwargs: Any) -> Pass | None:
+def _begin(roots: Any) -> tuple[Pass | None, Review | None] | None:
     recorder = guard.recorder
     if recorder is None:
         return None
+    is_nested = autograd.current_task() != -1
+    review = None if is_nested else Review(training.current(), roots)
     if not recorder.flags & view.BACKWARD_DUE:
-        if not ddp.replicas and not torch_access.is_in_backward():
+        if not ddp.replicas and not is_nested:
             recorder.count_step(0)  # without DDP, each backward pass is a step
-        return None
-    armed = [r for r in list(ddp.replicas.values()) if r.armed and r.state.recorder is recorder]
-    armed = [replica for replica in armed if replica.first_parameter() is not None]
-    return Pass(recorder, armed, args[0] if args else kwargs.get("tensors")) if armed else None
+        return None, review
+    armed: list[Armed] = []
+    for replica in tuple(ddp.replicas.values()):
+        is_due = replica.armed and replica.state.recorder is recorder
+        if is_due and (first := replica.first_parameter()) is not None:
+            armed.append((replica, gradient_version(first)))
+    return Pass(recorder, armed, roots, review) if armed else None, review
 
 
 @safely
-def _end(this: Pass) -> None:
-    this.close()
-    for replica, version in zip(this.replicas, this.versions):
-        reducer = _reducer(replica)
-        if reducer is None:
-            continue
-        times = reducer.get_backward_stats()
-        same = list(map(operator.eq, times, replica.ready_times))
-        if not _was_reached(replica, times, version):
-            continue
-        if not this.is_outermost and any(same):
-            continue
-        # Two timings can be equal by chance, so the reducer has the last word.
-        if not any(same) or not torch_access.reduction_is_unfinished(reducer):
-            this.reduced(replica, times)
-        else:
-            _note_unused(replica, [name for name, stale in zip(replica.names, same) if stale])
-    for ticket in this.tickets:
-        completion.settle([ticket])
+def _end(this: Pass | None, review: Review | None) -> None:
+    if this is not None:
+        this.close()
+        for replica, version in this.armed:
+            if replica.armed:
+                _judge_unfinished(this, replica, version)
+        for ticket in this.tickets:
+            completion.settle([ticket])
+    if review is not None:
+        review.close()
+
+
+def _judge_unfinished(this: Pass, replica: ddp.Replica, version: object) -> None:
+    reducer = _reducer(replica)
+    if reducer is None:
+        return
+    times = reducer.get_backward_stats()
+    same = list(map(operator.eq, times, replica.ready_times))
+    if not _was_reached(replica, times, version) or (not this.is_outermost and any(same)):
+        return
+    # Two timings can be equal by chance, so the reducer has the last word.
+    if not any(same) or not torch_access.reduction_is_unfinished(reducer):
+        this.reduced(replica, times)
+    else:
+        _note_unused(replica, [name for name, stale in zip(replica.names, same) if stale])
 
 
 def _note_unused(replica: ddp.Replica, names: list[str]) -> None:
@@ -158,8 +192,7 @@ def _note_unused(replica: ddp.Replica, names: list[str]) -> None:
 
 def _wrap_backward(original: Any) -> Any:
     def backward(*args: Any, **kwargs: Any) -> Any:
-        models = training.before_backward()
-        this = _begin(args, kwargs)
+        this, review = _begin(args[0] if args else kwargs.get("tensors")) or (None, None)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
@@ -168,14 +201,12 @@ def _wrap_backward(original: Any) -> Any:
                 if this.tickets:
                     completion.fail(this.tickets, error)
             raise
-        if this is not None:
-            _end(this)
-        if models is not None:
-            training.after_backward(models, args[0] if args else kwargs.get("tensors"))
+        _end(this, review)
         return result
 
     return backward
 
 
 def install() -> None:
+    autograd.look_up()
     patch_everywhere(torch_access.torch().autograd, "backward", _wrap_backward)

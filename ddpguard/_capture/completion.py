@@ -35,6 +35,10 @@ class Queues:
         self._spare: dict[int, list[Any]] = collections.defaultdict(list)
         self._polling = threading.RLock()
 
+    @property
+    def is_used(self) -> bool:
+        return bool(self._lanes)
+
     def event(self, device: int) -> Any:
         cuda = torch_access.torch().cuda
         spare = self._spare[device]

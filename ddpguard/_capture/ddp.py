@@ -82,8 +82,11 @@ def _replica(reducer: Any, ddp: Any = None) -> Replica | None:
 
 
 def refresh_flags(recorder: Recorder) -> None:
-    is_due = any(replica.armed for replica in list(replicas.values()))
-    recorder.flags = recorder.flags & ~view.BACKWARD_DUE | (view.BACKWARD_DUE if is_due else 0)
+    for replica in tuple(replicas.values()):
+        if replica.armed:
+            recorder.flags |= view.BACKWARD_DUE
+            return
+    recorder.flags &= ~view.BACKWARD_DUE
 
 
 @safely
@@ -172,9 +175,9 @@ def _blocking(begin: Any) -> Any:
 
 @safely
 def _count_step(reducer: Any) -> None:
-    replica, recorder = _replica(reducer), guard.recorder
-    if replica and recorder:
-        recorder.count_step(id(reducer))
+    replica = _replica(reducer)
+    if replica is not None:
+        replica.state.recorder.count_step(id(reducer))
 
 
 @safely

@@ -19,7 +19,7 @@ from ddpguard._record.writer import RecordWriter, encode_signature
 
 _CALL_SIZE = CALL.size
 _MOST_SUCCESSIONS, _LANDMARKS_KEPT = 4096, 32
-_COUNT = layout.COUNT_AT // 8
+_COUNT, _STEP = layout.COUNT_AT // 8, layout.STEP_AT // 8
 
 
 Encoded = Tuple[bytes, int, int]  # a signature's text, fingerprint and floating-point elements
@@ -131,7 +131,7 @@ class Recorder:
         self.novelties = 0
         self._successions: set[int] = set()
         self._streams: dict[str, Stream] = {}
-        self._words = memoryview(self.ring).cast("Q")
+        self.words = memoryview(self.ring).cast("Q")
         self.main_threads = {threading.main_thread().ident, threading.get_ident()}
         self._handled = 0
         self._last_value = id(getattr(sys, "last_value", None))
@@ -149,13 +149,13 @@ class Recorder:
             return self._streams[channel.key]
 
     def set_step(self, step: int) -> None:
-        self.step = step
-        self._words[layout.STEP_AT // 8] = step
+        self.words[_STEP] = self.step = step
 
     def count_step(self, counter: int) -> None:
         if not self.adapter_counts:
             self.forwards[counter] = count = self.forwards.get(counter, 0) + 1
-            self.set_step(max(count, self.step))
+            if count > self.step:
+                self.words[_STEP] = self.step = count
 
     def begin(
         self, stream: Stream, encoded: Encoded, site: int, lane: int = 0, flags: int = 0
@@ -171,7 +171,7 @@ class Recorder:
             raise FindingError(guard.verdict)
         thread = threading.get_ident()
         if thread not in self.main_threads and not (
-            self.flags & view.IN_BACKWARD or torch_access.is_in_backward()
+            self.flags & view.IN_BACKWARD or torch_access.autograd.current_task() != -1
         ):
             flags |= view.SIDE_THREAD
         text, fingerprint, floats = encoded
@@ -204,7 +204,7 @@ class Recorder:
                 self._note_landmark(succession, stream)
             at = POSITIONS_AT + stream.number * 16
             ring[at : at + 16] = POSITION.pack(position, index)
-            self._words[_COUNT] = self.count = index
+            self.words[_COUNT] = self.count = index
             ticket = self.latest = Ticket(self, stream, index, digest, now, thread)
         if guard.status.exit is not None:  # a late exit handler is still making calls
             guard.status.exit = None

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from types import FrameType
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 C10D = "torch.distributed.distributed_c10d"
 GROUP_HELPER, STORE_BARRIER = "_new_process_group_helper", "_store_based_barrier"
@@ -143,18 +143,33 @@ def hide_from_compiler(dynamo: Any) -> None:
     (rules if hasattr(rules, "add") else dynamo.skipfiles).add("ddpguard")
 
 
-def compiles_backward() -> bool:
-    module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return bool(getattr(module, "compiled_autograd_enabled", False))
+class Autograd:
+    """What every backward pass needs of the engine, looked up once."""
+
+    __slots__ = ("_carrier", "current_task", "queue_callback")
+
+    def __init__(self) -> None:
+        self.current_task: Callable[[], int] = lambda: -1  # outside a backward pass, or unknown
+
+    def look_up(self) -> None:
+        module = torch()
+        self.current_task = getattr(module._C, "_current_graph_task_id", self.current_task)
+        self.queue_callback = module.autograd.Variable._execution_engine.queue_callback
+        self._carrier = module.empty(0, device="cpu")
+
+    def hook_roots(self, roots: Any, hooks: dict[int, Any]) -> None:
+        """As `Tensor.register_hook`, less its costly handle. Emptying `hooks` removes them."""
+        compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+        if compiler is not None and getattr(compiler, "compiled_autograd_enabled", False):
+            return
+        for root in roots if isinstance(roots, (list, tuple)) else (roots,):
+            node = getattr(root, "grad_fn", None)
+            if node is not None:
+                self._carrier._backward_hooks = hooks
+                node._register_hook_dict(self._carrier)
 
 
-def is_in_backward() -> bool:
-    current_task = getattr(sys.modules["torch._C"], "_current_graph_task_id", None)
-    return current_task is not None and current_task() != -1
-
-
-def after_this_backward(callback: Any) -> None:
-    torch().autograd.Variable._execution_engine.queue_callback(callback)
+autograd = Autograd()
 
 
 def gradient_version(parameter: Any) -> tuple[int, int] | None:
@@ -182,7 +197,8 @@ def forward_arguments(frame: FrameType) -> tuple[Any, Any] | None:
     """If `frame` is DDP's forward pass, or a subclass's copy of it."""
     if frame.f_code.co_varnames[:3] != ("self", "inputs", "kwargs"):
         return None
-    return frame.f_locals["inputs"], frame.f_locals["kwargs"]
+    variables = frame.f_locals
+    return variables["inputs"], variables["kwargs"]
 
 
 def is_readable(value: Any) -> bool:
@@ -212,8 +228,11 @@ def as_plain(value: Any) -> Any:
 
 
 def is_cpu_scalar(value: Any) -> bool:
-    is_plain = type(value) is torch().Tensor and value.device.type == "cpu"
-    return is_plain and not value.dim() and not value.is_complex()
+    if type(value) is not torch().Tensor:
+        return False
+    is_cpu = getattr(value, "is_cpu", None)  # from torch 1.13, and far quicker than `device`
+    is_cpu = value.device.type == "cpu" if is_cpu is None else is_cpu
+    return is_cpu and not value.dim() and not value.is_complex()
 
 
 def is_dense(tensor: Any) -> bool:

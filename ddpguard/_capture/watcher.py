@@ -14,7 +14,7 @@ from ddpguard._finding import ERROR, Finding
 from ddpguard._record import events, layout, view
 from ddpguard._record.sidecar import Sidecar
 
-PERIOD = 0.2
+_PERIOD, _PERIOD_IN_FLOW = 0.2, 0.4
 _QUIET_AFTER, _STACKS_EVERY, _SUSPENDED_AFTER = 0.3, 1.0, 2.0
 
 
@@ -30,6 +30,7 @@ class Watcher:
         self._awake_since = self._beat_at = self._moved_at = self._stacks_at = time.monotonic()
         self._calls, self._abandoned_at = 0, -1
         self._other_threads = True
+        self._period = _PERIOD
 
     def start(self) -> None:
         self.monitor.ensure_running()
@@ -42,15 +43,19 @@ class Watcher:
             self._thread.join(2)
 
     def _run(self) -> None:
-        while guard.on and not self._stopping.wait(PERIOD):
+        while guard.on and not self._stopping.wait(self._period):
             safely(self._tick)()
 
     def _tick(self) -> None:
         completion.queues.poll()
         training.post(self._recorder)
         now = time.monotonic()
-        if self._recorder.count != self._calls:
+        has_moved = self._recorder.count != self._calls
+        if has_moved:
             self._calls, self._moved_at = self._recorder.count, now
+        # Each waking takes a core from the job. Queued calls are seen to end only here, though.
+        is_flowing = has_moved and not completion.queues.is_used
+        self._period = _PERIOD_IN_FLOW if is_flowing else _PERIOD
         is_quiet = now - self._moved_at >= _QUIET_AFTER
         # A job in full flow needs no proof of a deadlock, so it is spared the look at its threads.
         self._other_threads = not is_quiet or threads.others_could_call(
@@ -69,7 +74,7 @@ class Watcher:
                 guard.post_status()
         self.beat()
         self.deliver()
-        self.monitor.revive()
+        self.monitor.revive(is_needed=not has_moved)
 
     def _clear_abandoned_waits(self) -> None:
         """An exception from a signal handler can leave a call marked as blocked."""
@@ -115,9 +120,9 @@ class Watcher:
         """Pass new findings to the callbacks, and wait up to `patience` for those to return."""
         with self._delivering:
             news = self._events.new_events()
-            findings = [e.finding for e in news if e.kind == events.FINDING and e.finding]
-            verdicts = [e.finding for e in news if e.kind == events.STOPPING and e.finding]
             if news:
+                findings = [e.finding for e in news if e.kind == events.FINDING and e.finding]
+                verdicts = [e.finding for e in news if e.kind == events.STOPPING and e.finding]
                 arguments = (self._callbacks, findings, verdicts, self._events.offset)
                 self._callbacks = threading.Thread(
                     target=self._call_back, args=arguments, name="ddpguard-callbacks", daemon=True

@@ -19,7 +19,7 @@ _PROGRAM = (
     "import os, sys; os.fork() and os._exit(0); sys.path.append(sys.argv[1]);"
     "from ddpguard._monitor.main import main; main(sys.argv[2])"
 )
-_MOST_STARTS, _REVIVE_EVERY = 3, 2.0
+_MOST_STARTS, _REVIVE_EVERY, _IDLY_REVIVE_EVERY = 3, 2.0, 10.0
 
 
 def lock_path(attempt: str) -> str:
@@ -77,10 +77,11 @@ class Sidecar:
         finally:
             os.close(file)
 
-    def revive(self) -> None:
+    def revive(self, is_needed: bool = True) -> None:
         """Cheap enough to call often."""
         if self._launcher is not None and self._launcher.poll() is not None:
             self._launcher = None
-        if time.monotonic() - self._checked_at > _REVIVE_EVERY and os.path.isdir(self._attempt):
+        pause = _REVIVE_EVERY if is_needed else _IDLY_REVIVE_EVERY
+        if time.monotonic() - self._checked_at > pause and os.path.isdir(self._attempt):
             with contextlib.suppress(OSError, RuntimeError):
                 self.ensure_running()

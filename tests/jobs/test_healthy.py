@@ -51,6 +51,12 @@ def test_ways_of_using_ddp(jobs, mode):
         for _ in range(200):
             second(first(torch.randn(2, 4))).sum().backward()
         (first(torch.ones(4)) + first(torch.zeros(4))).sum().backward()
+        torch.autograd.backward([first(torch.ones(4)).sum(), second(torch.ones(4)).sum()])
+        halves = first(torch.ones(4)).view(2, 2).sum(1).unbind()
+        halves[1].register_hook(lambda gradient: None if gradient is None else gradient * 3)
+        halves[1].backward(retain_graph=True)
+        with first.no_sync():
+            (first(torch.ones(4)).sum() + halves[0]).backward()
         critic = build(nn.Linear(4, 1))[0].requires_grad_(False)
         critic(first(torch.ones(4))).sum().backward()
         saved = io.BytesIO()

@@ -200,6 +200,18 @@ def nan_in_an_accumulated_input(rank):
         optimizer.zero_grad()
 
 
+def nan_early_in_an_update_of_several_reductions(rank):
+    """non-finite | 0 | step 41 | came in with the input"""
+    model, optimizer = build()
+    for number in range(60):
+        batch = torch.randn(4, 4)
+        batch[0, 0] = float("nan") if (rank, number) == (0, 40) else 0
+        model(batch).sum().backward()
+        if number % 4 == 3:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=True)
+
+
 def infinite_loss_in_the_last_step(rank):
     """non-finite | 2 | step 11 | inputs were finite"""
     model, optimizer = build()

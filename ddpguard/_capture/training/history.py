@@ -6,14 +6,15 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_ALL_AT_FIRST = 8
-_INTERVALS = ((256, 16), (4096, 64))  # up to a count, one sample in so many
+_INTERVALS = ((8, 1), (256, 16), (4096, 64))  # up to a count, one sample in so many
 _LAST_INTERVAL = 256
 
 
 def is_due(count: int) -> bool:
-    interval = next((every for limit, every in _INTERVALS if count <= limit), _LAST_INTERVAL)
-    return count <= _ALL_AT_FIRST or count % interval == 0
+    for limit, interval in _INTERVALS:
+        if count <= limit:
+            return count % interval == 0
+    return count % _LAST_INTERVAL == 0
 
 
 class History(Generic[T]):

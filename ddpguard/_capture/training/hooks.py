@@ -11,7 +11,6 @@ from ddpguard._capture import ddp, sites, torch_access
 from ddpguard._capture.guard import guard, safely, warn
 from ddpguard._capture.patching import before, patch
 from ddpguard._capture.training import state
-from ddpguard._capture.training.model import Model
 from ddpguard._capture.training.optimizers import optimizers
 from ddpguard._record.training import Load
 
@@ -23,23 +22,6 @@ def _before_forward(replica: ddp.Replica, inputs: Any) -> None:
         model.inputs = inputs
     if known.stopwatch is not None:
         known.stopwatch.before_forward()
-
-
-def _is_real_work() -> bool:
-    cuda = torch_access.torch().cuda
-    return not (cuda.is_initialized() and torch_access.is_capturing_graph())
-
-
-@safely
-def before_backward() -> list[Model] | None:
-    if guard.recorder is None or torch_access.is_in_backward() or not _is_real_work():
-        return None
-    return state.current().before_backward()
-
-
-@safely
-def after_backward(models: list[Model], roots: Any) -> None:
-    state.current().after_backward(models, roots)
 
 
 @safely

@@ -20,6 +20,7 @@ from ddpguard._record.training import Feed, Sample, Weights
 _EXTRA_CHECKS = 8  # for non-finite weights, between two samples
 _LONG_ALONE, _MOST_UNOWNED_SETS = 16, 3
 _SMALL, _PROBED = 1 << 16, 64  # elements
+_UNREAD = object()
 
 
 class Model:
@@ -65,24 +66,44 @@ class Model:
         is_dropped = not self.replica.reductions and self.parameters[0]() is not None
         return is_dropped or self.replica.ddp() is not None
 
-    def before_backward(self) -> None:
+    @property
+    def is_held_up(self) -> bool:
+        """In its own reduction, on the host. A hook may yet make calls, or update the weights."""
+        replica = self.replica
+        is_plain = replica.device_type == "cpu" and not replica.python_hook
+        return is_plain and replica.reductions != self.reductions
+
+    def before_backward(self) -> bool:
+        """Whether to look at this pass."""
+        replica = self.replica
+        if replica.ddp() is None and not self.is_followed:
+            return False
+        if replica.device_type == "cuda" and torch_access.is_capturing_graph():
+            return False
         if self._open or self._bypassed or self._unsynced:
-            sent = self.replica.state.recorder.floats - self._floats
-            self._is_shared_by_hand |= sent >= self.replica.elements
-        self._has_joined |= self.replica.reductions != self.reductions
-        self.reductions = self.replica.reductions
+            sent = replica.state.recorder.floats - self._floats
+            self._is_shared_by_hand |= sent >= replica.elements
+        if replica.reductions != self.reductions:
+            self._has_joined, self.reductions = True, replica.reductions
         self._before = self._gradients()
-        if self.replica.python_hook:
+        if replica.python_hook:
             self._position = self._calls()
+        return True
+
+    def after_reduction(self) -> None:
+        """A script that had dropped its gradients will do so again, unless it accumulates."""
+        is_predictable = self._before is None and self._update > 1
+        self._after = _UNREAD if is_predictable else self._gradients()
 
     def after_backward(self, loss: Any) -> bool:
-        """Whether it ended in a reduction."""
-        replica, gradients = self.replica, self._gradients()
+        """Whether it ends in a reduction."""
+        replica, before = self.replica, self._before
         is_reduced = replica.reductions != self.reductions
-        if not is_reduced and gradients == self._before:
+        gradients = None if is_reduced else self._gradients()
+        if not is_reduced and gradients == before:
             return False
         inputs, self.inputs = self.inputs, None
-        begins_update = self._before is None or self._before != self._after
+        begins_update = before is None or self._after not in (before, _UNREAD)
         if begins_update:
             self._begin_update()
         self._after, self.reductions = gradients, replica.reductions

@@ -22,7 +22,7 @@ from ddpguard._record.training import Load, Training
 
 _MOST_MODELS, _LOADS_KEPT = 4, 6
 _MOST_SCANS = 64  # some scripts build an optimizer on every step
-_POST_EVERY, _LATER_POST_EVERY, _LATER = 1.0, 5.0, 60.0
+_POST_EVERY, _LATER_POST_EVERY, _LATER = 1.0, 5.0, 20.0
 _POSTS_A_SECOND = 200  # from the whole job, since one monitor reads them all
 _DEVICE_PATIENCE = 2.0
 
@@ -51,7 +51,10 @@ class State:
         self._is_urgent |= is_urgent
 
     def model_of(self, replica: ddp.Replica) -> Model | None:
-        is_new = replica not in self.models and replica not in self._seen
+        model = self.models.get(replica)
+        if model is not None:
+            return model
+        is_new = replica not in self._seen
         if is_new and replica.state.recorder is self.recorder and replica.ddp() is not None:
             self._seen.add(replica)
             self._adopt(replica)
@@ -70,12 +73,13 @@ class State:
         self.samplers.start_over()
 
     def before_backward(self) -> list[Model]:
-        models = [model for model in self.models.values() if model.is_followed]
+        models = []
+        for model in self.models.values():
+            if model.before_backward():
+                models.append(model)
         has_changed = self._optimizer_changes != optimizers.optimizers.changes
         if has_changed and models and self._scans < _MOST_SCANS:
             self._assign_optimizers(models)
-        for model in models:
-            model.before_backward()
         return models
 
     def _assign_optimizers(self, models: list[Model]) -> None:
@@ -95,15 +99,7 @@ class State:
             if rest and len({model.replica.state.folded for model in served or models}) == 1:
                 (served or models)[0].watch_unowned(optimizer, rest, bool(served))
 
-    def after_backward(self, models: list[Model], roots: Any) -> None:
-        if self.samplers.open:
-            self.samplers.after_backward()
-        loss = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
-        for model in models:
-            if model.after_backward(loss):
-                self._time(model)
-
-    def _time(self, model: Model) -> None:
+    def time(self, model: Model) -> None:
         paced, replica = self._paced, model.replica
         if paced is None or paced.replica.ddp() is None or model.step > paced.step + 64:
             self._paced = model
@@ -159,6 +155,37 @@ class State:
             self._has_ended,
             self._posts,
         )
+
+
+class Review:
+    """The look at one backward pass, other than a nested one."""
+
+    __slots__ = ("_early", "_models", "_roots", "_state")
+
+    def __init__(self, state: State, roots: Any) -> None:
+        self._state, self._roots = state, roots
+        self._models = state.before_backward()
+        self._early: tuple[Model, ...] = ()
+
+    def _loss(self) -> Any:
+        roots = self._roots
+        return roots[0] if isinstance(roots, (list, tuple)) and roots else roots
+
+    def while_waiting(self) -> None:
+        """The host is about to be idle until the other ranks' gradients arrive."""
+        for model in self._models:
+            if model.is_held_up:
+                model.after_backward(self._loss())
+                self._early += (model,)
+
+    def close(self) -> None:
+        state = self._state
+        if state.samplers.open:
+            state.samplers.after_backward()
+        for model in self._models:
+            if model in self._early or model.after_backward(self._loss()):
+                model.after_reduction()
+                state.time(model)
 
 
 def _is_rewrapped(earlier: ddp.Replica, new: ddp.Replica) -> bool:
