@@ -10,7 +10,7 @@ from ddpguard._monitor.member import STALE_AFTER
 from ddpguard._record import view
 
 GLANCE_DEPTH = 4
-_SETTLES_IN, _LOOK_AT_LEAST_EVERY = 2.0, 8.0
+_SETTLES_IN, _LOOK_AT_LEAST_EVERY = 2.0, 16.0
 
 
 def _is_well(rank: view.Rank) -> bool:

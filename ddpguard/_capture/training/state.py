@@ -22,7 +22,7 @@ from ddpguard._record.training import Load, Training
 
 _MOST_MODELS, _LOADS_KEPT = 4, 6
 _MOST_SCANS = 64  # some scripts build an optimizer on every step
-_POST_EVERY, _LATER_POST_EVERY, _LATER = 1.0, 5.0, 20.0
+_POST_EVERY, _LATER_POST_EVERY, _LATER = 1.0, 15.0, 30.0
 _POSTS_A_SECOND = 200  # from the whole job, since one monitor reads them all
 _DEVICE_PATIENCE = 2.0
 
@@ -34,7 +34,7 @@ class State:
         self.recorder: Recorder | None = None
         self.readings = Readings()
         self.samplers = Samplers(self.note_change)
-        self.claims = Claims(self.readings, self.note_change)
+        self.claims = Claims(self.readings, self._note_claim)
         self.models: dict[ddp.Replica, Model] = {}
         self.stopwatch: Stopwatch | None = None
         self._paced: Model | None = None
@@ -42,13 +42,17 @@ class State:
         self._built: dict[str, int] = {}
         self._seen: weakref.WeakSet[ddp.Replica] = weakref.WeakSet()
         self._optimizer_changes = self._scans = self._landmarks = self._posts = 0
-        self._has_news = self._is_urgent = self._has_ended = False
+        self._has_news = self._is_urgent = self._has_claimed = self._has_ended = False
         self._began_at, self._posted_at = time.monotonic(), 0.0
         self._posting = threading.RLock()
 
     def note_change(self, is_urgent: bool) -> None:
         self._has_news = True
         self._is_urgent |= is_urgent
+
+    def _note_claim(self, is_urgent: bool) -> None:
+        self._has_claimed = True
+        self.note_change(is_urgent)
 
     def model_of(self, replica: ddp.Replica) -> Model | None:
         model = self.models.get(replica)
@@ -71,6 +75,7 @@ class State:
         self.models = dict([*living_last, (replica, model)][-_MOST_MODELS:])
         self._optimizer_changes, self._scans = -1, 0
         self.samplers.start_over()
+        self._began_at = time.monotonic()  # most faults show in a model's first steps
 
     def before_backward(self) -> list[Model]:
         models = []
@@ -129,16 +134,22 @@ class State:
         recorder, now = self.recorder, time.monotonic()
         if recorder is None or not (self._has_news or recorder.novelties != self._landmarks):
             return
-        pause = _POST_EVERY if now - self._began_at < _LATER else _LATER_POST_EVERY
-        pause = max(pause, recorder.identity.world_size / _POSTS_A_SECOND)
-        if at_once or self._is_urgent or now - self._posted_at >= pause:
+        if at_once or self._is_urgent or self._is_post_due(recorder, now):
             with self._posting:
-                self._has_news = self._is_urgent = False
+                self._has_news = self._is_urgent = self._has_claimed = False
                 self._posted_at, self._landmarks = now, recorder.novelties
                 self._posts += 1
                 record = self._snapshot(recorder)
                 if not recorder.writer.post(layout.TRAINING_BOARD, record):
                     recorder.writer.post(layout.TRAINING_BOARD, _without_details(record))
+
+    def _is_post_due(self, recorder: Recorder, now: float) -> bool:
+        """A host's ranks post in step with its clock, so that one look takes in them all."""
+        is_fleeting = recorder.novelties != self._landmarks  # the ring will drop a landmark's calls
+        is_prompt = is_fleeting or self._has_claimed or now - self._began_at < _LATER
+        pause = _POST_EVERY if is_prompt else _LATER_POST_EVERY
+        pause = max(pause, recorder.identity.world_size / _POSTS_A_SECOND)
+        return now // pause != self._posted_at // pause
 
     def _snapshot(self, recorder: Recorder) -> Training:
         models, stopwatch = list(self.models.values()), self.stopwatch
