@@ -3,6 +3,8 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN = $(VENV)/bin
 DEMO = $(BIN)/ddpguard run -- $(BIN)/torchrun --standalone --local_addr=127.0.0.1 --nproc_per_node=3 examples/digits.py
+# Jobs start hundreds of processes, and PYTHONDONTWRITEBYTECODE would make each compile the package.
+COMPILE = -m compileall -q ddpguard integrations tests/support
 
 .PHONY: setup demo test lint docs test-gpu test-standin test-matrix bench soak
 
@@ -22,9 +24,8 @@ demo: setup
 	@echo; echo "=== Fixed ==="
 	$(DEMO)
 
-# Jobs start hundreds of processes, and PYTHONDONTWRITEBYTECODE would make each compile the package.
 test: setup
-	$(BIN)/python -m compileall -q ddpguard integrations tests/support
+	$(BIN)/python $(COMPILE)
 	$(BIN)/python -m pytest -q -n 2 -m 'not standin'
 
 lint: setup
@@ -53,12 +54,13 @@ test-matrix:
 	  python$${pair%/*} -m venv $$venv; \
 	  $$venv/bin/pip install --quiet --upgrade pip; \
 	  $$venv/bin/pip install --quiet torch==$${pair#*/} 'numpy<2' pytest pytest-xdist --editable .; \
-	  $$venv/bin/python -m compileall -q ddpguard integrations tests/support; \
+	  $$venv/bin/python $(COMPILE); \
 	  $$venv/bin/python -m pytest -q -n 2 -m 'not standin and not packaging'; \
 	done
 
 bench: setup
-	$(BIN)/python -m compileall -q ddpguard
+	$(BIN)/python $(COMPILE)
+	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/explain.py

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 WORKLOAD = Path(__file__).with_name("workload.py")
+RANKS = 1 if os.environ.get("BENCH_GPU") else 2
 VARIANTS = {
     "unguarded": {},
     "again": {},  # unguarded once more: its ratio is the method's own noise
@@ -24,6 +25,10 @@ VARIANTS = {
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def _numbers(lines):
+    return [float(word) for word in lines[0].split()] if all(lines) else None
 
 
 class Job(contextlib.AbstractContextManager):
@@ -41,6 +46,9 @@ class Job(contextlib.AbstractContextManager):
             "MASTER_PORT": str(free_port()),
             "WORLD_SIZE": str(ranks),
             "OMP_NUM_THREADS": "1",
+            # Freed tensors stay in the process, as on a GPU; page faults would swamp the timings.
+            "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
+            "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
             "RES_OPTIONS": "attempts:0",
             "GLOO_SOCKET_IFNAME": "lo",
         }
@@ -58,13 +66,15 @@ class Job(contextlib.AbstractContextManager):
 
     def read(self):
         """Rank 0's next line as numbers; None if the job has crashed."""
-        lines = [rank.stdout.readline() for rank in self.ranks]
-        return [float(word) for word in lines[0].split()] if all(lines) else None
+        return _numbers([rank.stdout.readline() for rank in self.ranks])
 
-    def ask(self, count):
+    def ask_all(self, request):
         for rank in self.ranks:
-            print(count, file=rank.stdin, flush=True)
-        return self.read()
+            print(request, file=rank.stdin, flush=True)
+        return [rank.stdout.readline() for rank in self.ranks]
+
+    def ask(self, request):
+        return _numbers(self.ask_all(request))
 
     def processes(self):
         """The ranks and their monitor."""

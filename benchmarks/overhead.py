@@ -12,9 +12,8 @@ import subprocess
 import sys
 import time
 
-from harness import VARIANTS, Job, spread
+from harness import RANKS, VARIANTS, Job, spread
 
-RANKS = 1 if os.environ.get("BENCH_GPU") else 2
 LAUNCHES, ROUNDS, TURN_SECONDS = int(os.environ.get("BENCH_LAUNCHES", "3")), 8, 1.0
 
 
@@ -42,21 +41,6 @@ def paired(task):
             for statistic in ((statistics.mean, statistics.median) if measured else ())
         ]
         print(f"  {name:<9} {', '.join(ratios) or 'crashed'}")
-
-
-def in_hooks():
-    """The first steps are sampled most densely, so they are measured apart."""
-    for task, counts in (("step", (8, 248, 512)), ("large", (8, 48))):
-        with Job(task, "guarded", RANKS, BENCH_HOOKS="1") as job:
-            job.read()
-            done = 0
-            for count in counts:
-                whole, inside = job.ask(count)
-                print(
-                    f"{task}, steps {done + 1} to {done + count}: {inside / count * 1000:.2f} ms "
-                    f"of {whole / count * 1000:.1f} in hooks, {inside / whole:.1%}"
-                )
-                done += count
 
 
 def start_up():
@@ -92,7 +76,7 @@ def latency():
         for _ in range(5):
             with Job("fault", "guarded", 2, hosts, subprocess.PIPE) as job:
                 job.read()
-                time.sleep(1 + random.random())
+                time.sleep(4 + random.random())  # until the monitor has settled, and looks least
                 (fault,) = job.ask(1)
                 for rank in job.ranks if hosts else ():
                     next(line for line in rank.stderr if line.startswith("error["))
@@ -110,7 +94,6 @@ PARTS = {
     "step": lambda: paired("step"),
     "large": lambda: paired("large"),
     "scalar": lambda: paired("scalar"),
-    "hooks": in_hooks,
     "start-up": start_up,
     "footprint": footprint,
     "latency": latency,

@@ -1,16 +1,17 @@
-"""One rank. For each count on standard input it runs the task that often and prints the times."""
+"""One rank. It answers each request on standard input with a line of numbers."""
 
 import os
 import signal
 import sys
+import threading
 import time
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-signal.alarm(1200)
-hooks = __import__("hooks") if os.environ.get("BENCH_HOOKS") else None
+signal.alarm(3600)
+switch = __import__("switch") if os.environ.get("BENCH_SWITCH") else None
 began = time.perf_counter()
 if os.environ.get("BENCH_GUARD"):
     import ddpguard
@@ -58,14 +59,32 @@ def make_step(depth, width, rows):
 
 
 task = make_step(*MODELS[sys.argv[1]]) if sys.argv[1] in MODELS else globals()[sys.argv[1]]
-print(start_up, flush=True)
-for line in sys.stdin:
+
+
+def timed(count):
     times = []
-    dist.barrier()
-    before = hooks and hooks.seconds
-    for _ in range(int(line)):
+    for _ in range(count):
         began = time.perf_counter()
         task()
         if len(times) < 20_000:
             times.append(time.perf_counter() - began)
-    print(*([sum(times), hooks.seconds - before] if hooks else times), flush=True)
+    return times
+
+
+def answer(request, *words):
+    if request == "threads":
+        return [thread.native_id for thread in threading.enumerate() if thread.name == "ddpguard"]
+    dist.barrier()
+    if request != "turns":
+        return timed(int(request))
+    times = []
+    for digit in words[1]:
+        switch.turn(digit == "1")
+        times += timed(int(words[0]))
+    switch.turn(True)
+    return times
+
+
+print(start_up, flush=True)
+for line in sys.stdin:
+    print(*answer(*line.split()), flush=True)
