@@ -16,7 +16,7 @@ from harness import RANKS, Job
 
 MINUTES = float(os.environ.get("BENCH_MINUTES", "5"))
 LAUNCHES, WARM_UP, TURN_SECONDS, TARGET = 2, 8, 0.08, 1.01
-DENSE_SECONDS = 30  # the ranks post more often at first
+STRETCH = 30  # seconds: the ranks post often for that long, and then twice in each
 
 
 def background_seconds(job, threads):
@@ -25,18 +25,31 @@ def background_seconds(job, threads):
     return sum(int(Path(f"/proc/{n}/schedstat").read_text().split()[0]) for n in tasks) / 1e9
 
 
-def take_turns(job, seconds, rng):
-    """Each round's step times without the hooks and with them; and the background's share."""
+def steps_in(job, seconds):
+    return max(1, round(seconds / statistics.median(job.ask(3))))
+
+
+def background_share(job):
+    """With the hooks on throughout, since without them the job would look idle to the guard."""
     threads = [int(word) for line in job.ask_all("threads") for word in line.split()]
-    steps = max(1, round(TURN_SECONDS / statistics.median(job.ask(3))))
-    rounds, began, before = [], time.monotonic(), background_seconds(job, threads)
+    began, before = time.monotonic(), background_seconds(job, threads)
+    steps = steps_in(job, 2)
+    while time.monotonic() - began < STRETCH:
+        job.ask(steps)
+    return (background_seconds(job, threads) - before) / (time.monotonic() - began)
+
+
+def take_turns(job, seconds, rng):
+    """Each round's step times without the hooks and with them."""
+    steps = steps_in(job, TURN_SECONDS)
+    rounds, began = [], time.monotonic()
     while time.monotonic() - began < seconds:
         order = [on for _ in range(4 * steps) for on in rng.sample((0, 1), 2)]
         times = job.ask(f"turns {steps} {''.join(map(str, order))}")
         turns = [times[n : n + steps] for n in range(0, len(times), steps)]
         for n in range(0, len(order), 2):
             rounds.append(turns[n : n + 2][:: -1 if order[n] else 1])
-    return rounds, (background_seconds(job, threads) - before) / (time.monotonic() - began)
+    return rounds
 
 
 def mean(rounds):
@@ -58,22 +71,18 @@ def interval(rounds, statistic, rng):
 
 
 def measure(task):
-    rng, early, later = random.Random(0), [], []
+    rng, rounds, early, later = random.Random(0), [], [], []
     for _ in range(LAUNCHES):
         with Job(task, "guarded", RANKS, BENCH_SWITCH="1") as job:
             job.read()
             job.ask(WARM_UP)
-            early.append(take_turns(job, DENSE_SECONDS, rng))
-            later.append(take_turns(job, MINUTES * 60 / LAUNCHES, rng))
-    report(f"{task}, its first {DENSE_SECONDS} s", early, rng)
-    report(f"{task}, from then on", later, rng)
-
-
-def report(title, launches, rng):
-    rounds = [each for rounds, _ in launches for each in rounds]
-    share = statistics.mean(share for _, share in launches)
+            early.append(background_share(job))
+            rounds += take_turns(job, MINUTES * 60 / LAUNCHES, rng)
+            later.append(background_share(job))
+    share = statistics.mean(later)
     usual = statistics.median(t for without, _ in rounds for t in without)
-    print(f"{title}: {usual * 1000:.1f} ms, {len(rounds)} rounds; threads and monitor {share:.2%}")
+    print(f"{task}: {usual * 1000:.1f} ms, {len(rounds)} rounds")
+    print(f"  threads and monitor {share:.2%}; {statistics.mean(early):.2%} at the start")
     for statistic in (mean, median):
         hooks, (low, high) = statistic(rounds), interval(rounds, statistic, rng)
         print(
