@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from ddpguard._diagnose import causes, groups, words
-from ddpguard._diagnose.verdict import Verdict, as_warning, error
+from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
 from ddpguard._diagnose.waits import Meeting, Wait, Waits
 from ddpguard._finding import Finding
 from ddpguard._ranks import name_ranks
@@ -102,15 +102,25 @@ def _cycle(stuck: dict[Wait, list[Wait]]) -> list[Wait]:
 def verdicts(waits: Waits) -> Iterator[Verdict]:
     stuck = _stuck(waits, trust_threads=True)
     if stuck:
-        finding = _explain(stuck)
+        finding = _explain(waits, stuck)
         if finding is not None:
-            yield Verdict(finding)
+            yield Verdict(finding, ripe=waits.job.over or _is_ripe(waits, _cycle(stuck)))
+
+
+def _is_ripe(waits: Waits, cycle: list[Wait]) -> bool:
+    """A rank that is still on its way to one of these calls could tip the majority."""
+    undecided = any(
+        number not in waits.by_rank and waits.job.by_rank[number].process != view.GONE
+        for wait in cycle
+        for number in wait.meeting.absent
+    )
+    return not undecided or min(wait.seconds for wait in cycle) >= STABLE_AFTER + PATIENCE
 
 
 def suspicion(waits: Waits) -> Finding | None:
     """A cycle that another of the script's threads could still break."""
     stuck = _stuck(waits, trust_threads=False)
-    finding = _explain(stuck) if stuck else None
+    finding = _explain(waits, stuck) if stuck else None
     if finding is not None:
         finding.evidence.append(
             "another thread runs the script's code and could still break the cycle"
@@ -119,10 +129,14 @@ def suspicion(waits: Waits) -> Finding | None:
     return None
 
 
-def _explain(stuck: dict[Wait, list[Wait]]) -> Finding | None:
+def _explain(waits: Waits, stuck: dict[Wait, list[Wait]]) -> Finding | None:
     cycle = _cycle(stuck)
     meetings = {wait.meeting for wait in cycle}
-    involved = [wait for wait in stuck if wait.meeting in meetings]
+    # Only stable waits prove the cycle, but all who have come to the same calls share its fate.
+    stuck_meetings = {wait.meeting for wait in stuck}
+    waiting = [wait for wait in waits.all if wait.meeting in stuck_meetings]
+    waiting.sort(key=lambda wait: wait.rank.rank)
+    involved = [wait for wait in waiting if wait.meeting in meetings]
     entries = [(wait.rank, wait.call) for wait in cycle]
     everyone = [(wait.rank, wait.call) for wait in involved]
     if causes.was_interrupted(everyone):
@@ -141,7 +155,7 @@ def _explain(stuck: dict[Wait, list[Wait]]) -> Finding | None:
     ]
     if len(links) > words.MOST_SIDES:
         links[words.MOST_SIDES :] = [f"and so on, for {len(links)} ranks"]
-    behind = words.numbers(wait.rank for wait in stuck if wait.meeting not in meetings)
+    behind = words.numbers(wait.rank for wait in waiting if wait.meeting not in meetings)
     links.append(
         f"{name_ranks(behind)} {words.verb(behind, 'waits', 'wait')} behind them" if behind else ""
     )

@@ -1,5 +1,5 @@
 import pytest
-from support.records import NOW, channel, found, site, told, verdicts, world
+from support.records import BARRIER, NOW, channel, found, site, told, verdicts, world
 
 from ddpguard._record import facts, view
 
@@ -41,6 +41,26 @@ def test_a_stale_view_is_no_proof():
     ranks = facing()
     ranks[0].heartbeat = ranks[0].calls[0].at
     assert found(ranks) == []
+
+
+@pytest.mark.parametrize(("ago", "heard_ago"), [(5.0, 0.0), (0.1, 0.0), (0.7, 0.4)])
+def test_a_rank_counts_for_its_side_of_a_cycle_however_fresh_its_wait(ago, heard_ago):
+    ranks = world(3)
+    ranks[0].receives(1), ranks[1].waits(BARRIER), ranks[2].waits(BARRIER, ago=ago)
+    ranks[2].heartbeat = NOW - heard_ago
+    assert found(ranks) == [("error", "deadlock", [0])]
+    assert "ranks 0-2 wait for one another" in told(ranks)
+
+
+@pytest.mark.parametrize(
+    ("ago", "has_come", "ripe"), [(0.7, False, False), (0.7, True, True), (2.0, False, True)]
+)
+def test_a_cycle_waits_briefly_for_a_rank_that_has_taken_no_side(ago, has_come, ripe):
+    ranks = world(3)
+    ranks[0].receives(1, ago=ago), ranks[1].waits(BARRIER, ago=ago)
+    if has_come:
+        ranks[2].waits(BARRIER, ago=0.1)
+    assert [(v.finding.code, v.ripe) for v in verdicts(ranks)] == [("deadlock", ripe)]
 
 
 def test_a_receive_from_any_rank_needs_only_one_sender():
