@@ -21,6 +21,7 @@ class Sample:
     total: float = 0.0  # two totals differ by about the relative difference of their weights
     parts: str = ""  # each tensor's fingerprint, packed; old samples of weights have none
     settings: str = ""  # the optimizers', as `name=value` with semicolons between
+    at_rest: Optional[float] = None  # the total again, when the next batch was fetched
 
     @property
     def moment(self) -> Tuple[int, int]:

@@ -49,6 +49,28 @@ def test_one_odd_sample_a_recovery_rounding_and_a_rank_behind_are_not_divergence
     assert found(trained(2, lambda n: {"totals": other if n else [1, 2, 3, 4]})) == []
 
 
+def shifted(at_rest):
+    """Two ranks that differ in every backward pass. `at_rest` is rank 1's, between the steps."""
+    ranks = trained(2, lambda n: {"totals": [n + 1] * len(at_rest), "ended": True})
+    for rank, totals in zip(ranks, ([0.0] * len(at_rest), at_rest)):
+        (weights,) = rank.training.weights
+        samples = tuple(dataclasses.replace(s, at_rest=t) for s, t in zip(weights.samples, totals))
+        last = dataclasses.replace(samples[-1], at_rest=None)
+        weights = dataclasses.replace(weights, samples=samples, last=last)
+        rank.training = dataclasses.replace(rank.training, weights=(weights,))
+    return ranks
+
+
+@pytest.mark.parametrize("at_rest", [[0, 0, 0], [0, None, None], [None, 0, 1]])
+def test_weights_that_are_put_back_after_each_pass_have_not_diverged(at_rest):
+    assert found(shifted(at_rest)) == []
+
+
+@pytest.mark.parametrize("at_rest", [[1, 1, 1], [0, 1, 1], [None, None, None]])
+def test_weights_that_are_not_seen_to_be_put_back_have(at_rest):
+    assert found(shifted(at_rest)) == warned("replicas-diverged", 0, 1)
+
+
 def test_a_minority_is_not_named_until_every_host_has_been_heard():
     ranks = trained(3, lambda n: {"totals": [1, 2 + n % 2, 3 + n % 2]})
     assert found(ranks[:2], {"heard_at": 0.0}) == []

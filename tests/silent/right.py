@@ -115,6 +115,20 @@ def weights_perturbed_by_a_local_gradient(rank):
     return model
 
 
+def each_rank_adds_its_own_weight_noise_and_takes_it_off(rank):
+    model, optimizer = build()
+    loader = DataLoader(DATA, 4, sampler=DistributedSampler(DATA))
+    for batch in loader:
+        saved = [p.detach().clone() for p in model.parameters()]
+        for parameter in model.parameters():
+            parameter.data.add_(torch.randn_like(parameter), alpha=0.01)
+        optimizer.zero_grad()
+        model(batch).pow(2).mean().backward()
+        for parameter, before in zip(model.parameters(), saved):
+            parameter.data.copy_(before)
+        optimizer.step()
+
+
 def two_groups_with_one_data_set(rank):
     groups = [dist.new_group([0, 1]), dist.new_group([2])]
     model, optimizer = build(process_group=groups[rank // 2])

@@ -22,6 +22,15 @@ def train(model, optimizer, batch):
     optimizer.step()
 
 
+def weight_noise_that_stays(rank):
+    """replicas-diverged | 0 1 2 | per-rank noise | 0.weight"""
+    model, optimizer = build()
+    for batch in DataLoader(DATA, 4, sampler=DistributedSampler(DATA)):
+        for parameter in model.parameters():
+            parameter.data.add_(torch.randn_like(parameter), alpha=0.01)
+        train(model, optimizer, batch)
+
+
 def bypass(rank):
     """replicas-diverged | 0 1 2 | bypassed | 0.weight"""
     model, optimizer = build()

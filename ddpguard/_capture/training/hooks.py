@@ -83,9 +83,12 @@ def _after_fetch(seconds: float) -> None:
         return
     if known.stopwatch is not None:
         known.stopwatch.loading += seconds
-    if not torch_access.torch().is_grad_enabled():  # no backward pass is coming for them
-        for model in known.models.values():
-            model.inputs = None
+    is_training = torch_access.torch().is_grad_enabled()
+    for model in known.models.values():
+        if is_training:
+            model.between_steps()
+        else:
+            model.inputs = None  # no backward pass is coming for them
 
 
 def _wrap_fetch(original: Any) -> Any:

@@ -45,6 +45,7 @@ class Model:
         self._open = ""  # how the update so far went without a reduction, if it did
         self._probed: list[Any] = []
         self._probe: Any = None
+        self._sampled: Sample | None = None  # until the next batch is fetched
         self._is_suspect = self._must_sample = self._has_joined = False
         self._is_deferred = self._is_shared_by_hand = False
         weakref.finalize(replica.ddp(), setattr, self, "inputs", None).atexit = False
@@ -181,6 +182,7 @@ class Model:
         self._losses.flush()
         self._choose_probed(owned)
         self._track.sample(owned, moment, self._update)
+        self._sampled = moment
         bare = dataclasses.replace(moment, settings="")
         self._unowned = {k: u for k, u in self._unowned.items() if u.is_lasting or u.optimizer()}
         for each in self._unowned.values():
@@ -192,6 +194,15 @@ class Model:
 
         if inputs is not None and getattr(self.replica.ddp(), "training", False):
             batches.take(self._readings, inputs, receive)
+
+    def between_steps(self) -> None:
+        """Weights that were shifted for the sampled pass, as by weight noise, are back by now."""
+        moment, self._sampled = self._sampled, None
+        if moment is None or moment.step != self.step:
+            return
+        if self.replica.device_type != "cuda" or not torch_access.is_capturing_graph():
+            with torch_access.torch().no_grad():
+                self._track.sample_at_rest(self._tensors(), moment)
 
     def watch_unowned(self, optimizer: Any, parameters: list[Any], is_lasting: bool) -> None:
         """Their first sample is taken in this pass, before the optimizer can have changed them."""

@@ -52,6 +52,17 @@ class Track:
 
         fingerprints.take(self._readings, tensors, receive)
 
+    def sample_at_rest(self, tensors: Sequence[Any], moment: Sample) -> None:
+        def receive(parts: list[float]) -> None:
+            total = with_fingerprints(moment, parts).total
+            self._history.numbered = tuple(
+                (n, dataclasses.replace(s, at_rest=total) if s.moment == moment.moment else s)
+                for n, s in self._history.numbered
+            )
+            self._change(samples=self._history.items)
+
+        fingerprints.take(self._readings, tensors, receive)
+
     def sample_final(self, tensors: Sequence[Any], moment: Sample, update: int) -> None:
         def receive(parts: list[float]) -> None:
             if self._is_finite(parts, moment.step, update):

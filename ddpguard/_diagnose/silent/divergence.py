@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Iterator, NamedTuple
 
 from ddpguard._diagnose import words
@@ -49,6 +50,27 @@ def _any(moment: Moment) -> Sample:
     return next(iter(moment.values()))
 
 
+def _at_rest(moment: Moment) -> Moment | None:
+    """As it was between the steps, if every rank has that."""
+    rested = {
+        number: dataclasses.replace(sample, total=sample.at_rest)
+        for number, sample in moment.items()
+        if sample.at_rest is not None
+    }
+    return rested if len(rested) == len(moment) else None
+
+
+def _without_shifts(
+    moments: list[Moment], last: Moment | None
+) -> tuple[list[Moment], Moment | None]:
+    """Once a script has put its weights back, a difference within a pass alone shows nothing."""
+    settled = [_at_rest(moment) if _differs(moment) else moment for moment in moments]
+    if not any(now and _differs(then) and not _differs(now) for then, now in zip(moments, settled)):
+        return moments, last
+    last = last and {n: dataclasses.replace(sample, total=0.0) for n, sample in last.items()}
+    return [moment for moment in settled if moment], last
+
+
 def findings(job: Job) -> Iterator[Finding]:
     for group in replicas.find(job):
         finding = None if any(each.spoilt for each in group.weights) else _judge(group)
@@ -66,6 +88,7 @@ def _judge(group: Replicas) -> Finding | None:
     moments = replicas.shared_moments(
         {rank.rank: each.samples for rank, each in zip(group.ranks, group.weights)}
     )
+    moments, last = _without_shifts(moments, last)
     if not first.owned and (not moments or _differs(moments[0])):
         return None  # shards, or heads that are meant to be each rank's own
     agreed = max((n + 1 for n, moment in enumerate(moments) if not _differs(moment)), default=0)
