@@ -144,8 +144,8 @@ def line_key(site: Site | None) -> tuple[tuple[str, int], ...]:
     return tuple((frame.file, frame.line) for frame in user_frames(site)) if site else ()
 
 
-def place(site: Site | None) -> str:
-    frames = (user_frames(site) or list(site.frames)) if site else []
+def place(site: Site | None, caller: int = 0) -> str:
+    frames = (user_frames(site)[caller:] or list(site.frames)) if site else []
     return f"{os.path.basename(frames[0].file)}:{frames[0].line}" if frames else "an unknown line"
 
 

@@ -196,6 +196,15 @@ def test_three_reductions_in_another_order():
     assert found(reducing(["abc", "bca", "abc"])) == warned("collective-crossed", 1)
 
 
+def test_calls_crossed_through_a_helper_are_named_with_their_own_lines():
+    ranks = world(2)
+    for rank, order in zip(ranks, ["ab", "ba"]):
+        for name in order:
+            inner, outer = site(1, text="all_reduce(x)"), site(ord(name), text=f"mean({name})")
+            rank.call(ALL_REDUCE, at=dataclasses.replace(inner, frames=inner.frames + outer.frames))
+    assert "`mean(a)` (train.py:97)" in told(ranks) and "`mean(b)` (train.py:98)" in told(ranks)
+
+
 @pytest.mark.parametrize(
     "ranks",
     [

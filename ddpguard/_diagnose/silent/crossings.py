@@ -90,9 +90,10 @@ def _finding(calls: dict[int, Call], depth: int, length: int) -> Finding:
 
     def name(call: Call) -> str:
         frames = words.user_frames(call.site)
-        line = frames[min(depth, len(frames) - 1)].text if frames else ""
+        caller = max(0, min(depth, len(frames) - 1))
+        line = frames[caller].text if frames else ""
         what = call.site.role.name if call.site.role else call.site.module or line
-        return f"`{what or call.signature.op}` ({words.place(call.site)})"
+        return f"`{what or call.signature.op}` ({words.place(call.site, caller)})"
 
     step = words.step_of(odd)
     return error(
