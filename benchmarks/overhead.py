@@ -73,11 +73,13 @@ def footprint():
 def latency():
     for hosts in (False, True):
         delays = []
-        for _ in range(5):
-            with Job("fault", "guarded", 2, hosts, subprocess.PIPE) as job:
+        for _ in range(11):
+            with Job("scalar", "guarded", 2, hosts, subprocess.PIPE) as job:
                 job.read()
-                time.sleep(4 + random.random())  # until the monitor has settled, and looks least
-                (fault,) = job.ask(1)
+                until = time.monotonic() + 4 + random.random()
+                while time.monotonic() < until:  # a settled job in full flow is looked at least
+                    job.ask(20)
+                (fault,) = job.ask("fault")
                 for rank in job.ranks if hosts else ():
                     next(line for line in rank.stderr if line.startswith("error["))
                 while not hosts and "finding" not in "".join(

@@ -21,7 +21,9 @@ STRETCH = 30  # seconds: the ranks post often for that long, and then twice in e
 
 def background_seconds(job, threads):
     ranks = {rank.pid for rank in job.ranks}
-    tasks = [*threads, *(t.id for p in job.processes() if p.pid not in ranks for t in p.threads())]
+    monitor = [t.id for p in job.processes() if p.pid not in ranks for t in p.threads()]
+    assert monitor and len(threads) == RANKS, "a part of the guard is not running"
+    tasks = [*threads, *monitor]
     return sum(int(Path(f"/proc/{n}/schedstat").read_text().split()[0]) for n in tasks) / 1e9
 
 

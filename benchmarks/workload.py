@@ -1,5 +1,6 @@
 """One rank. It answers each request on standard input with a line of numbers."""
 
+import itertools
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
 
 signal.alarm(3600)
 switch = __import__("switch") if os.environ.get("BENCH_SWITCH") else None
@@ -30,7 +32,6 @@ def scalar():
 
 
 def fault():
-    dist.barrier()
     print(time.monotonic(), flush=True)
     dist.barrier() if dist.get_rank() else dist.broadcast(value, 1)
 
@@ -42,15 +43,27 @@ else:
     MODELS = {"step": (8, 256, 288), "large": (24, 2048, 8)}
 
 
+def batches(rows, width):
+    """Ready-made, so that loading does not pad the step. An epoch has 1,000 steps."""
+    made = [torch.randn(rows, width, device=device) for _ in range(5)]
+    dataset = made * 200 * dist.get_world_size()
+    sampler = DistributedSampler(dataset)
+    loader = DataLoader(dataset, batch_size=None, sampler=sampler)
+    for epoch in itertools.count():
+        sampler.set_epoch(epoch)
+        yield from loader
+
+
 def make_step(depth, width, rows):
     layers = [m for _ in range(depth) for m in (nn.Linear(width, width), nn.ReLU())]
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-    batch = torch.randn(rows, width, device=device)
+    torch.manual_seed(dist.get_rank())
+    data = batches(rows, width)
 
     def step():
         optimizer.zero_grad()
-        loss = model(batch).pow(2).mean()
+        loss = model(next(data)).pow(2).mean()
         loss.backward()
         optimizer.step()
         loss.item()
@@ -75,6 +88,8 @@ def answer(request, *words):
     if request == "threads":
         return [thread.native_id for thread in threading.enumerate() if thread.name == "ddpguard"]
     dist.barrier()
+    if request == "fault":
+        return fault()
     if request != "turns":
         return timed(int(request))
     times = []
