@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_INTERVALS = ((8, 1), (256, 16), (4096, 64))  # up to a count, one sample in so many
+_INTERVALS = ((8, 1), (256, 16), (1024, 64))  # up to a count, one sample in so many
 _LAST_INTERVAL = 256
 
 
