@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import threading
 import time
@@ -13,8 +14,9 @@ from ddpguard._capture.training import state as training
 from ddpguard._finding import ERROR, Finding
 from ddpguard._record import events, layout, view
 from ddpguard._record.sidecar import Sidecar
+from ddpguard._record.tempo import Tempo
 
-_PERIOD, _PERIOD_IN_FLOW = 0.2, 0.4
+_PERIOD, _PERIOD_IN_FLOW, _BRISK_PERIOD = 0.2, 0.4, 0.7
 _QUIET_AFTER, _STACKS_EVERY, _SUSPENDED_AFTER = 0.3, 1.0, 2.0
 
 
@@ -24,11 +26,12 @@ class Watcher:
         self._recorder, self._writer = recorder, recorder.writer
         self._events = events.EventReader(recorder.attempt)
         self._thread = threading.Thread(target=self._run, name=threads.THREAD_NAME, daemon=True)
-        self._stopping = threading.Event()
+        self._stopping = threading.Lock()  # held until then; far cheaper to wait on than an Event
+        self._stopping.acquire()
         self._beating, self._delivering = threading.RLock(), threading.Lock()
         self._callbacks: threading.Thread | None = None
-        self._awake_since = self._beat_at = self._moved_at = self._stacks_at = time.monotonic()
-        self._calls, self._abandoned_at = 0, -1
+        self._awake_since = self._beat_at = self._stacks_at = time.monotonic()
+        self._tempo, self._abandoned_at = Tempo(self._awake_since), -1
         self._other_threads = True
         self._period = _PERIOD
 
@@ -38,33 +41,37 @@ class Watcher:
         self.beat()  # now with the thread's id, in case the script takes the GIL and keeps it
 
     def stop(self) -> None:
-        self._stopping.set()
+        with contextlib.suppress(RuntimeError):  # it was stopped before
+            self._stopping.release()
         if self._thread.is_alive() and threading.current_thread() is not self._thread:
             self._thread.join(2)
 
     def _run(self) -> None:
-        while guard.on and not self._stopping.wait(self._period):
-            safely(self._tick)()
+        while guard.on and not self._stopping.acquire(timeout=self._period):
+            self._tick()
 
+    @safely
     def _tick(self) -> None:
-        completion.queues.poll()
+        is_queued = completion.queues.is_used
+        if is_queued:
+            completion.queues.poll()
         training.post(self._recorder)
-        now = time.monotonic()
-        has_moved = self._recorder.count != self._calls
-        if has_moved:
-            self._calls, self._moved_at = self._recorder.count, now
-        # Each waking takes a core from the job. Queued calls are seen to end only here, though.
-        is_flowing = has_moved and not completion.queues.is_used
-        self._period = _PERIOD_IN_FLOW if is_flowing else _PERIOD
-        is_quiet = now - self._moved_at >= _QUIET_AFTER
+        tempo, latest, now = self._tempo, self._recorder.latest, time.monotonic()
+        if latest is not None:
+            tempo.note(latest.index, latest.at, now)
+        if is_queued or not tempo.has_moved:  # queued calls are seen to end only here
+            self._period = _PERIOD
+        else:  # a job is not stopped until its callbacks have heard why
+            is_free = tempo.is_brisk and not guard.callbacks
+            self._period = _BRISK_PERIOD if is_free else _PERIOD_IN_FLOW
+        is_quiet = now - tempo.moved_at >= _QUIET_AFTER
         # A job in full flow needs no proof of a deadlock, so it is spared the look at its threads.
         self._other_threads = not is_quiet or threads.others_could_call(
             {this.thread for this in list(backward.running) if this.is_waiting},
             set(groups.backend_threads),
         )
-        if is_quiet and (
-            self._stacks_at <= self._moved_at or now - self._stacks_at > _STACKS_EVERY
-        ):
+        is_outdated = self._stacks_at <= tempo.moved_at or now - self._stacks_at > _STACKS_EVERY
+        if is_quiet and is_outdated:
             self._post_stacks()
             self._clear_abandoned_waits()
         if guard.status.uncaught is None and not threading.main_thread().is_alive():
@@ -74,7 +81,7 @@ class Watcher:
                 guard.post_status()
         self.beat()
         self.deliver()
-        self.monitor.revive(is_needed=not has_moved)
+        self.monitor.revive(is_needed=not tempo.has_moved)
 
     def _clear_abandoned_waits(self) -> None:
         """An exception from a signal handler can leave a call marked as blocked."""

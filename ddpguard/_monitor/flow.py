@@ -6,7 +6,7 @@ The monitor shares its cores with the ranks, and while it runs on one of them th
 from __future__ import annotations
 
 from ddpguard._monitor import digest
-from ddpguard._monitor.member import STALE_AFTER
+from ddpguard._monitor.member import shows_life
 from ddpguard._record import view
 
 GLANCE_DEPTH = 4
@@ -14,7 +14,7 @@ _SETTLES_IN, _LOOK_AT_LEAST_EVERY = 2.0, 16.0
 
 
 def _is_well(rank: view.Rank) -> bool:
-    return not digest.is_amiss(rank) and rank.now - rank.heartbeat < STALE_AFTER
+    return not digest.is_amiss(rank) and shows_life(rank)
 
 
 def _facts(rank: view.Rank) -> tuple[object, ...]:

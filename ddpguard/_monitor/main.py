@@ -21,8 +21,10 @@ from ddpguard._monitor.member import Member
 from ddpguard._monitor.scribe import Scribe
 from ddpguard._record import events, facts, layout, processes, sidecar, view
 from ddpguard._record.reader import RECENT_CALLS, record_stems
+from ddpguard._record.tempo import Tempo
 
-_POLL, _CALM_POLL, _LOOK_EVERY, _IDLE_LOOK_EVERY = 0.05, 0.25, 0.25, 1.0
+_POLL, _CALM_POLL, _BRISK_POLL = 0.05, 0.25, 0.5
+_LOOK_EVERY, _IDLE_LOOK_EVERY = 0.25, 1.0
 _SUSPENDED_AFTER = 2.0
 _HOSTS_HEAR_WITHIN = 1.0
 _LONGEST_HOLD = 5.0  # of a rank that has asked for a verdict which is not ripe
@@ -40,8 +42,8 @@ class Monitor:
         self._members: dict[str, Member] = {}
         self._stopped: set[Member] = set()
         self._unreadable: set[str] = set()
-        self._looked_at = self._polled_at = self._rested_at = self._moved_at = time.monotonic()
-        self._totals: list[int] = []
+        self._looked_at = self._polled_at = time.monotonic()
+        self._tempo = Tempo(self._looked_at)
         self._deep_totals: list[int] = []
         self._asked_at: float | None = None
         self._is_urgent = True
@@ -80,15 +82,16 @@ class Monitor:
     def _rest(self) -> None:
         """Each waking takes a core from the job, so one in full flow gets fewer."""
         files = [member.pidfd for member in self._members.values()]
-        is_flowing = self._moved_at >= self._rested_at or self._flow.is_settled
+        is_flowing = self._tempo.has_moved or self._flow.is_settled
         is_calm = is_flowing and not self._is_urgent
-        self._rested_at = time.monotonic()
         has_all = None not in files and not any(m.end for m in self._members.values())
         if is_calm and has_all and not self._cluster.is_active:
             poller = select.poll()
             for file in filter(None, files):
                 poller.register(file, select.POLLIN)  # the end of a process cuts the rest short
-            self._slept_well = not poller.poll(_CALM_POLL * 1000) and self._flow.is_settled
+            is_settled = self._flow.is_settled
+            seconds = _BRISK_POLL if is_settled and self._tempo.is_brisk else _CALM_POLL
+            self._slept_well = not poller.poll(seconds * 1000) and is_settled
         else:
             self._slept_well = False
             time.sleep(_POLL)
@@ -99,10 +102,12 @@ class Monitor:
 
     def _period(self) -> float:
         """While every rank is moving, only a silent mismatch could be found; that can wait."""
-        totals = [member.reader.get(layout.COUNT_AT) for member in self._members.values()]
-        if totals != self._totals:
-            self._totals, self._moved_at = totals, time.monotonic()
-        is_moving = time.monotonic() - self._moved_at < 0.1
+        latest = [member.reader.latest_call() for member in self._members.values()]
+        now = time.monotonic()
+        if latest:
+            indices, times = zip(*latest)
+            self._tempo.note(sum(indices), max(times), now)
+        is_moving = now - self._tempo.moved_at < 0.1
         idle = _IDLE_LOOK_EVERY / 2 if self._cluster.is_active else _IDLE_LOOK_EVERY
         return idle if is_moving else _LOOK_EVERY
 
@@ -156,7 +161,7 @@ class Monitor:
             self._deep_totals = [rank.total_calls for rank in local.ranks]
             local = self._look(layout.SLOTS)
         now = time.monotonic()
-        is_awaited_elsewhere = self._cluster.is_active and now - self._moved_at > 0.5
+        is_awaited_elsewhere = self._cluster.is_active and now - self._tempo.moved_at > 0.5
         if is_awaited_elsewhere or any(map(_has_waited, local.ranks)):
             self._surroundings.add_to(local, now)
         return local, self._cluster.widen(local, list(self._members.values()), is_asking, now)

@@ -19,6 +19,11 @@ _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}.get(platform.machine()
 STALE_AFTER, _DUMP_EVERY, _DUMP_ANSWERS_WITHIN = 1.0, 5.0, 2.0
 
 
+def shows_life(rank: view.Rank) -> bool:
+    """The heartbeat is slow while calls come briskly, and then those vouch for the rank."""
+    return rank.now - max([rank.heartbeat, *(call.at for call in rank.calls[-1:])]) < STALE_AFTER
+
+
 def _open_pidfd(pid: int) -> int | None:
     file: int = ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0)
     return file if file >= 0 else None
@@ -120,7 +125,7 @@ class Member:
         if self.end is not None:
             deaths.mark_gone(rank, self.reader.stem, self.end, with_source=True)
             rank.heartbeat = max(rank.heartbeat, self.end.at)
-        elif now - rank.heartbeat < STALE_AFTER or rank.status.off:
+        elif shows_life(rank) or rank.status.off:
             self._dumps.reset()
         elif processes.is_stopped(self.process) or (is_watched and self._dumps.is_unanswered(now)):
             rank.process, self.resumed_at = view.STOPPED, now

@@ -109,6 +109,14 @@ class RecordReader:
     def put(self, offset: int, value: int) -> None:
         os.pwrite(self._ring, layout.U64.pack(value), offset)
 
+    def latest_call(self) -> tuple[int, float]:
+        """Its index and its time."""
+        index = self.get(layout.COUNT_AT)
+        row = self._bytes(
+            layout.CALLS_AT + index % layout.SLOTS * layout.CALL.size, layout.WAIT.size
+        )
+        return index, layout.WAIT.unpack(row)[0]
+
     def pulse(self) -> Pulse:
         return Pulse(*layout.PULSE.unpack(self._bytes(layout.PULSE_AT, layout.PULSE.size)))
 

@@ -52,6 +52,7 @@ def test_a_silent_mismatch_is_found_behind_many_later_calls(jobs):
         ("collective-mismatch", "dist.all_reduce(torch.ones(1), OPS[rank == 1], rare)"),
         ("values-differ", "ddpguard.assert_same(is_second=rank == 1)"),
         ("rank-died", "rank == 1 and os.kill(os.getpid(), signal.SIGKILL)"),
+        ("deadlock", "rank == 1 and dist.all_reduce(torch.ones(1), group=rare)"),
     ],
 )
 def test_a_fault_is_found_once_the_monitor_only_glances(jobs, code, fault):

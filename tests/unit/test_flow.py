@@ -38,6 +38,14 @@ def test_like_calls_are_routine_even_if_one_rank_is_ahead():
     assert flow.is_routine(ranks)
 
 
+def test_fresh_calls_stand_in_for_a_slow_heartbeat():
+    ranks = world(2)
+    flow = settled(ranks)
+    for rank in ranks:
+        rank.call(ago=0.02).heartbeat = NOW - 2
+    assert flow.is_routine(ranks)
+
+
 CHANGES = {
     "another call": lambda rank: rank.call(BARRIER),
     "another line": lambda rank: rank.call(at=site(11)),
