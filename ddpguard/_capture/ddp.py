@@ -9,10 +9,11 @@ import weakref
 from typing import Any, Callable
 
 from ddpguard._capture import collectives, completion, devices, groups, sites, torch_access
-from ddpguard._capture.guard import guard, safely
+from ddpguard._capture.guard import absorb, guard, safely
 from ddpguard._capture.patching import before, patch
-from ddpguard._capture.recorder import Encoded, Recorder, Stream, Ticket, encode
+from ddpguard._capture.recorder import Encoded, Recorder, Ticket, encode
 from ddpguard._record import facts, view
+from ddpguard._record.view import BACKWARD_DUE
 
 _MOST_TENSORS = 4000
 _BUCKETS = encode(view.Signature(view.DDP_BUCKETS))
@@ -25,7 +26,6 @@ class Replica:
     def __init__(self, ddp: Any, state: groups.GroupState) -> None:
         parameters = torch_access.reduced_parameters(ddp) or list(ddp.module.named_parameters())
         self.ddp = weakref.ref(ddp)
-        self.state = state
         self.names = [name for name, _ in parameters]
         self.parameters = [weakref.ref(parameter) for _, parameter in parameters]
         self.first_parameter = self.parameters[0]
@@ -38,16 +38,20 @@ class Replica:
         self.armed = False  # the reducer expects a backward pass
         self.reductions = 0
         self.buckets_settled = False
+        self.bind(state)
 
-    def stream(self) -> Stream | None:
-        return self.state.collectives.get(self.device_type) or self.state.stream(self.device_type)
+    def bind(self, state: groups.GroupState) -> None:
+        """A wrapper can outlive a record."""
+        self.state, self.recorder = state, state.recorder
+        self.stream = state.stream(self.device_type)
 
     def begin(self, encoded: Encoded, site: int = 0, lane: int = 0) -> Ticket | None:
-        stream = self.stream()
+        stream = self.stream
         if stream is None:
             return None
-        device = self.device if stream.channel.queued else None
-        return collectives.begin(self.state, stream, encoded, device, site=site, lane=lane)
+        if site and not stream.channel.queued:
+            return self.recorder.begin(stream, encoded, site, lane)
+        return collectives.begin(self.state, stream, encoded, self.device, site=site, lane=lane)
 
 
 replicas: dict[int, Replica] = {}  # by reducer, oldest first
@@ -60,7 +64,7 @@ def _replica(reducer: Any, ddp: Any = None) -> Replica | None:
     recorder, replica = guard.recorder, replicas.get(id(reducer))
     if recorder is None:
         return None
-    if replica is not None and replica.state.recorder is recorder:
+    if replica is not None and replica.recorder is recorder:
         return replica
     frame = sys._getframe(1)
     while replica is None and ddp is None and frame.f_back is not None:
@@ -77,7 +81,8 @@ def _replica(reducer: Any, ddp: Any = None) -> Replica | None:
         weakref.finalize(reducer, replicas.pop, id(reducer), None).atexit = False
         for callback in on_new:
             callback(replica)
-    replica.state = state
+    else:
+        replica.bind(state)
     return replica
 
 
@@ -173,41 +178,58 @@ def _blocking(begin: Any) -> Any:
     return wrap
 
 
-@safely
-def _count_step(reducer: Any) -> None:
-    replica = _replica(reducer)
-    if replica is not None:
-        replica.state.recorder.count_step(id(reducer))
+def _wrap_forward(original: Any) -> Any:
+    """It runs on every step, as do the next two wrappers, so they spare the call of `safely`."""
+
+    def prepare(reducer: Any) -> Any:
+        try:
+            replica = _replica(reducer)
+            if replica is not None:
+                replica.recorder.count_step(id(reducer))
+        except Exception as error:
+            absorb(error)
+        return original(reducer)
+
+    return prepare
 
 
-@safely
-def _arm(reducer: Any, *_: Any) -> None:
-    replica, recorder = _replica(reducer), guard.recorder
-    if replica is None or recorder is None:
-        return
-    if replica.armed:
-        times = reducer.get_backward_stats()
-        stream = replica.stream()
-        if times != replica.ready_times and stream and guard.status.unused is None:
-            guard.mark_opaque(stream.channel.family)  # a backward pass went unseen
-        elif getattr(replica.ddp(), "training", False):
-            count = guard.status.skipped.count + 1 if guard.status.skipped else 1
-            guard.status.skipped = facts.Skipped(count, recorder.step - 1)
-            if count < 16 or count % 64 == 0:  # some programs do this on every step
-                guard.post_status()
-        replica.ready_times = times
-    replica.armed = True
-    recorder.flags |= view.BACKWARD_DUE
+def _wrap_arming(original: Any) -> Any:
+    def prepare(reducer: Any, outputs: Any) -> Any:
+        try:
+            replica = _replica(reducer)
+            if replica is not None:
+                if replica.armed:
+                    _note_missing_pass(replica, reducer)
+                replica.armed = True
+                replica.recorder.flags |= BACKWARD_DUE
+        except Exception as error:
+            absorb(error)
+        return original(reducer, outputs)
+
+    return prepare
 
 
-@safely
+def _note_missing_pass(replica: Replica, reducer: Any) -> None:
+    times, stream = reducer.get_backward_stats(), replica.stream
+    if times != replica.ready_times and stream and guard.status.unused is None:
+        guard.mark_opaque(stream.channel.family)  # a backward pass went unseen
+    elif getattr(replica.ddp(), "training", False):
+        count = guard.status.skipped.count + 1 if guard.status.skipped else 1
+        guard.status.skipped = facts.Skipped(count, replica.recorder.step - 1)
+        if count < 16 or count % 64 == 0:  # some programs do this on every step
+            guard.post_status()
+    replica.ready_times = times
+
+
 def _begin_rebuild(reducer: Any) -> Ticket | None:
     """DDP comes here in every forward pass with gradients, also under `no_sync`."""
-    replica, inputs = _replica(reducer), torch_access.forward_arguments(sys._getframe(3))
-    for callback in on_forward:
-        if replica is not None and inputs is not None:
-            callback(replica, inputs)
-    if replica is None or replica.buckets_settled or not replica.reductions:
+    replica = _replica(reducer)
+    if replica is None:
+        return None
+    inputs = torch_access.forward_arguments(sys._getframe(2))
+    for callback in () if inputs is None else on_forward:
+        callback(replica, inputs)
+    if replica.buckets_settled or not replica.reductions:
         return None
     replica.buckets_settled = True
     ddp = replica.ddp()
@@ -228,7 +250,11 @@ def _note_refusal(error: BaseException) -> bool:
 
 def _wrap_rebuild(original: Any) -> Any:
     def rebuild(self: Any) -> Any:
-        ticket = _begin_rebuild(self)
+        ticket = None
+        try:
+            ticket = _begin_rebuild(self)
+        except Exception as error:
+            absorb(error)
         try:
             rebuilt = original(self)
         except BaseException as error:
@@ -254,7 +280,7 @@ def _begin_reduction(reducer: Any, ddp: Any = None) -> Ticket | None:
         return None
     replica.reductions += 1
     replica.armed = False
-    refresh_flags(replica.state.recorder)
+    refresh_flags(replica.recorder)
     return None if replica.python_hook else replica.begin(replica.gradients)
 
 
@@ -298,7 +324,7 @@ def install() -> None:
     patch(wrapper, torch_access.JOIN_USED_MAP, _wrap_muted)
     begin_joined = safely(lambda ddp: _begin_reduction(ddp.reducer, ddp))
     patch(wrapper, torch_access.JOIN_GRADIENTS, _blocking(begin_joined))
-    patch(reducer, "prepare_for_forward", before(_count_step))
-    patch(reducer, "prepare_for_backward", before(_arm))
+    patch(reducer, "prepare_for_forward", _wrap_forward)
+    patch(reducer, "prepare_for_backward", _wrap_arming)
     patch(reducer, torch_access.REBUILD_BUCKETS, _wrap_rebuild)
     patch(reducer, torch_access.DELAYED_REDUCTION, _wrap_delayed_reduction)

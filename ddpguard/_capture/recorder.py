@@ -95,6 +95,13 @@ class Ticket:
                 ring[start + layout.FLAGS_OFFSET] |= flags
             ring[STATES_AT + slot] = state
 
+    def release_host(self) -> None:
+        """The call is done, and has held the training thread until now."""
+        recorder = self.recorder
+        recorder.waited += time.monotonic() - self.at
+        if recorder.count - self.index < SLOTS:
+            recorder.ring[self.state_at] = view.DONE
+
     def withdraw(self) -> None:
         """The call never reached the backend, so it gives its position back."""
         stream = self.stream

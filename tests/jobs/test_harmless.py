@@ -108,12 +108,20 @@ def test_a_fault_at_any_point_of_any_hook(jobs):
     job = jobs.run(
         """
         import ddpguard._capture.hooks, ddpguard._capture.guard as state
-        import contextlib, ddpguard._record.sidecar, traceback
+        import ast, contextlib, ddpguard._record.sidecar, pathlib, traceback
 
         with contextlib.suppress(ImportError):
             import torch._dynamo  # once, not in each child
 
         ddpguard._record.sidecar._PROGRAM = ""  # hundreds of monitors would take minutes
+
+        nets = {
+            (str(path), line)
+            for path in pathlib.Path(state.__file__).parent.rglob("*.py")
+            for node in ast.walk(ast.parse(path.read_text()))
+            if isinstance(node, ast.Try) and "'absorb'" in "".join(map(ast.dump, node.handlers))
+            for line in range(node.lineno, node.handlers[0].lineno)
+        }
 
         def train(broken):
             calls = []
@@ -125,7 +133,7 @@ def test_a_fault_at_any_point_of_any_hook(jobs):
                     return
                 name = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
                 stack = list(traceback.walk_stack(frame.f_back)) if broken in (None, name) else []
-                if any(f.f_code.co_name == "safe" for f, _ in stack[:12]):
+                if any((f.f_code.co_filename, line) in nets for f, line in stack[:12]):
                     calls.append(name)
                     if name == broken:
                         raise OSError("injected")
@@ -133,7 +141,7 @@ def test_a_fault_at_any_point_of_any_hook(jobs):
             sys.settrace(trace)
             start(store=dist.HashStore(), rank=0, world_size=1)
             model, optimizer = build(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
-            for _ in range(3):
+            for _ in torch.utils.data.DataLoader(range(3)):
                 dist.all_reduce(step(model, optimizer), group=dist.new_group())
             sys.settrace(None)
             result(*model.parameters())

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-import threading
-import time
+from threading import get_ident
+from time import monotonic
 from typing import Any
 
 from ddpguard._capture import ddp, sites, torch_access
-from ddpguard._capture.guard import guard, safely, warn
+from ddpguard._capture.guard import absorb, guard, safely, warn
 from ddpguard._capture.patching import before, patch
 from ddpguard._capture.training import state
 from ddpguard._capture.training.optimizers import optimizers
@@ -76,26 +76,25 @@ def _wrap_shuffle(original: Any) -> Any:
     return shuffle
 
 
-@safely
 def _after_fetch(seconds: float) -> None:
     known = state.current()
-    if threading.current_thread() is not threading.main_thread():
-        return
     if known.stopwatch is not None:
         known.stopwatch.loading += seconds
-    is_training = torch_access.torch().is_grad_enabled()
     for model in known.models.values():
-        if is_training:
+        if model.inputs is not None or model.sampled is not None:
             model.between_steps()
-        else:
-            model.inputs = None  # no backward pass is coming for them
 
 
 def _wrap_fetch(original: Any) -> Any:
     def fetch(self: Any) -> Any:
-        began = time.monotonic()
+        began = monotonic()
         batch = original(self)
-        _after_fetch(time.monotonic() - began)
+        recorder = guard.recorder
+        try:
+            if recorder is not None and get_ident() in recorder.main_threads:
+                _after_fetch(monotonic() - began)
+        except Exception as error:
+            absorb(error)
         return batch
 
     return fetch

@@ -11,6 +11,7 @@ from typing import Any, Callable
 
 from ddpguard._capture import torch_access
 from ddpguard._capture.ddp import Replica
+from ddpguard._capture.torch_access import gradient_version
 from ddpguard._capture.training import batches, fingerprints, history, optimizers, unowned
 from ddpguard._capture.training.finiteness import Losses
 from ddpguard._capture.training.readings import Readings
@@ -30,6 +31,7 @@ class Model:
         self.replica, self.key = replica, key
         self.inputs: batches.Inputs | None = None  # from a forward pass until its backward pass
         self.parameters = replica.parameters
+        self._first, self._last = self.parameters[0], self.parameters[-1]
         self.optimizers: list[weakref.ref[Any]] = []
         self.step = self.reductions = 0
         self._readings, self._on_change = readings, on_change
@@ -45,20 +47,20 @@ class Model:
         self._open = ""  # how the update so far went without a reduction, if it did
         self._probed: list[Any] = []
         self._probe: Any = None
-        self._sampled: Sample | None = None  # until the next batch is fetched
+        self.sampled: Sample | None = None  # until the next batch is fetched
         self._is_suspect = self._must_sample = self._has_joined = False
         self._is_deferred = self._is_shared_by_hand = False
         weakref.finalize(replica.ddp(), setattr, self, "inputs", None).atexit = False
 
     def _gradients(self) -> object:
         """Changes whenever they do. The first parameter stands for all, or else the last."""
-        first, last = self.parameters[0](), self.parameters[-1]()
+        first, last = self._first(), self._last()
         if first is None or last is None:
             return None
-        return torch_access.gradient_version(first) or torch_access.gradient_version(last)
+        return gradient_version(first) or gradient_version(last)
 
     def _calls(self) -> int:
-        stream = self.replica.stream()
+        stream = self.replica.stream
         return stream.position if stream else 0
 
     @property
@@ -82,7 +84,7 @@ class Model:
         if replica.device_type == "cuda" and torch_access.is_capturing_graph():
             return False
         if self._open or self._bypassed or self._unsynced:
-            sent = replica.state.recorder.floats - self._floats
+            sent = replica.recorder.floats - self._floats
             self._is_shared_by_hand |= sent >= replica.elements
         if replica.reductions != self.reductions:
             self._has_joined, self.reductions = True, replica.reductions
@@ -91,16 +93,20 @@ class Model:
             self._position = self._calls()
         return True
 
-    def after_reduction(self) -> None:
-        """A script that had dropped its gradients will do so again, unless it accumulates."""
-        is_predictable = self._before is None and self._update > 1
-        self._after = _UNREAD if is_predictable else self._gradients()
+    @property
+    def drops_gradients(self) -> bool:
+        """A script that had dropped them will do so again, unless it accumulates."""
+        return self._before is None and self._update > 1
+
+    def read_gradients(self) -> None:
+        """Once a reduction has ended, since that changes them."""
+        self._after = self._gradients()
 
     def after_backward(self, loss: Any) -> bool:
         """Whether it ends in a reduction."""
         replica, before = self.replica, self._before
         is_reduced = replica.reductions != self.reductions
-        gradients = None if is_reduced else self._gradients()
+        gradients = _UNREAD if is_reduced else self._gradients()
         if not is_reduced and gradients == before:
             return False
         inputs, self.inputs = self.inputs, None
@@ -114,7 +120,7 @@ class Model:
             self._alone, self._open = 0, "unsynced" if is_local else ""
         else:
             self._open = "bypassed" if inputs is None else "unsynced"
-        recorder = replica.state.recorder
+        recorder = replica.recorder
         self._floats = recorder.floats
         is_counted = is_reduced or recorder.adapter_counts
         self.step = recorder.step + (0 if is_counted else self._alone + 1)
@@ -182,7 +188,7 @@ class Model:
         self._losses.flush()
         self._choose_probed(owned)
         self._track.sample(owned, moment, self._update)
-        self._sampled = moment
+        self.sampled = moment
         bare = dataclasses.replace(moment, settings="")
         self._unowned = {k: u for k, u in self._unowned.items() if u.is_lasting or u.optimizer()}
         for each in self._unowned.values():
@@ -197,7 +203,10 @@ class Model:
 
     def between_steps(self) -> None:
         """Weights that were shifted for the sampled pass, as by weight noise, are back by now."""
-        moment, self._sampled = self._sampled, None
+        if not torch_access.torch().is_grad_enabled():
+            self.inputs = None  # no backward pass is coming for them
+            return
+        moment, self.sampled = self.sampled, None
         if moment is None or moment.step != self.step:
             return
         if self.replica.device_type != "cuda" or not torch_access.is_capturing_graph():

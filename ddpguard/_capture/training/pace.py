@@ -42,7 +42,10 @@ class Stopwatch:
             self._between, self._ended_at = spent - self._recorder.waited - self.loading, None
 
     def after_reduction(self, reductions: int, step: int, device: int) -> None:
-        """`device` is the GPU on which the waits are to be timed, or -1 for the host."""
+        """`device` is the GPU on which the waits are to be timed, or -1 for the host.
+
+        It may come ahead of the reduction's wait, which then counts for the next step.
+        """
         recorder, now = self._recorder, time.monotonic()
         self._steps.append((recorder.waited, self.loading, self._between))
         recorder.waited = self.loading = self._between = 0.0
@@ -73,6 +76,6 @@ class Stopwatch:
             add(waited + statistics.median(waits) / 1000, 0.0)
 
         if device < 0:
-            add(waited, between)
+            add(waited, max(0.0, between))
         elif spans:
             self._readings.when_reached(device, add_from_events)

@@ -59,7 +59,7 @@ class State:
         if model is not None:
             return model
         is_new = replica not in self._seen
-        if is_new and replica.state.recorder is self.recorder and replica.ddp() is not None:
+        if is_new and replica.recorder is self.recorder and replica.ddp() is not None:
             self._seen.add(replica)
             self._adopt(replica)
         return self.models.get(replica)
@@ -77,17 +77,10 @@ class State:
         self.samplers.start_over()
         self._began_at = time.monotonic()  # most faults show in a model's first steps
 
-    def before_backward(self) -> list[Model]:
-        models = []
-        for model in self.models.values():
-            if model.before_backward():
-                models.append(model)
+    def assign_optimizers(self, models: list[Model]) -> None:
         has_changed = self._optimizer_changes != optimizers.optimizers.changes
-        if has_changed and models and self._scans < _MOST_SCANS:
-            self._assign_optimizers(models)
-        return models
-
-    def _assign_optimizers(self, models: list[Model]) -> None:
+        if not (has_changed and models and self._scans < _MOST_SCANS):
+            return
         self._optimizer_changes = optimizers.optimizers.changes
         self._scans += 1
         owners = {id(p()): model for model in models for p in model.parameters}
@@ -108,9 +101,9 @@ class State:
         paced, replica = self._paced, model.replica
         if paced is None or paced.replica.ddp() is None or model.step > paced.step + 64:
             self._paced = model
-            self.stopwatch = Stopwatch(replica.state.recorder, self.readings, self.note_change)
+            self.stopwatch = Stopwatch(replica.recorder, self.readings, self.note_change)
         if self._paced is model and self.stopwatch is not None:
-            stream = replica.device_type == "cuda" and replica.stream()
+            stream = replica.device_type == "cuda" and replica.stream
             is_queued = stream and stream.channel.queued
             device = replica.device.index if is_queued else -1
             self.stopwatch.after_reduction(model.reductions, model.step, device)
@@ -171,32 +164,42 @@ class State:
 class Review:
     """The look at one backward pass, other than a nested one."""
 
-    __slots__ = ("_early", "_models", "_roots", "_state")
+    __slots__ = ("_has_begun", "_models", "_roots", "_state", "_unread", "is_open")
 
     def __init__(self, state: State, roots: Any) -> None:
         self._state, self._roots = state, roots
-        self._models = state.before_backward()
-        self._early: tuple[Model, ...] = ()
-
-    def _loss(self) -> Any:
-        roots = self._roots
-        return roots[0] if isinstance(roots, (list, tuple)) and roots else roots
+        self._models = []
+        for model in state.models.values():
+            if model.before_backward():
+                self._models.append(model)
+        self._unread: tuple[Model, ...] = ()
+        self._has_begun, self.is_open = False, True
 
     def while_waiting(self) -> None:
         """The host is about to be idle until the other ranks' gradients arrive."""
-        for model in self._models:
-            if model.is_held_up:
-                model.after_backward(self._loss())
-                self._early += (model,)
+        held_up = [model for model in self._models if model.is_held_up]
+        if held_up:
+            self._look_at(held_up)
+            self._models = [model for model in self._models if model not in held_up]
+            self.is_open = bool(self._models or self._unread)
 
     def close(self) -> None:
-        state = self._state
-        if state.samplers.open:
-            state.samplers.after_backward()
-        for model in self._models:
-            if model in self._early or model.after_backward(self._loss()):
-                model.after_reduction()
+        self._look_at(self._models)
+        for model in self._unread:
+            model.read_gradients()
+
+    def _look_at(self, models: list[Model]) -> None:
+        state, roots = self._state, self._roots
+        if not self._has_begun:
+            self._has_begun = True
+            state.assign_optimizers(self._models)
+            if state.samplers.open:
+                state.samplers.after_backward()
+        loss = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
+        for model in models:
+            if model.after_backward(loss):
                 state.time(model)
+                self._unread += () if model.drops_gradients else (model,)
 
 
 def _is_rewrapped(earlier: ddp.Replica, new: ddp.Replica) -> bool:
