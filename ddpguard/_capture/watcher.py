@@ -16,7 +16,7 @@ from ddpguard._record import events, layout, view
 from ddpguard._record.sidecar import Sidecar
 from ddpguard._record.tempo import Tempo
 
-_PERIOD, _PERIOD_IN_FLOW, _BRISK_PERIOD = 0.2, 0.4, 0.7
+_PERIOD, _PERIOD_IN_MOTION, _PERIOD_IN_FLOW = 0.2, 0.4, 0.7
 _QUIET_AFTER, _STACKS_EVERY, _SUSPENDED_AFTER = 0.3, 1.0, 2.0
 
 
@@ -52,19 +52,18 @@ class Watcher:
 
     @safely
     def _tick(self) -> None:
-        is_queued = completion.queues.is_used
-        if is_queued:
-            completion.queues.poll()
+        completion.queues.poll()
         training.post(self._recorder)
         tempo, latest, now = self._tempo, self._recorder.latest, time.monotonic()
         if latest is not None:
-            tempo.note(latest.index, latest.at, now)
-        if is_queued or not tempo.has_moved:  # queued calls are seen to end only here
+            tempo.note(latest.index, self._recorder.step, latest.at, now)
+        if completion.queues.is_used:  # queued calls are seen to end only here
             self._period = _PERIOD
-        else:  # a job is not stopped until its callbacks have heard why
-            is_free = tempo.is_brisk and not guard.callbacks
-            self._period = _BRISK_PERIOD if is_free else _PERIOD_IN_FLOW
-        is_quiet = now - tempo.moved_at >= _QUIET_AFTER
+        elif tempo.is_in_flow and not guard.callbacks:  # a stop waits until those have heard why
+            self._period = _PERIOD_IN_FLOW
+        else:
+            self._period = _PERIOD_IN_MOTION if tempo.has_moved else _PERIOD
+        is_quiet = now - tempo.moved_at >= _QUIET_AFTER and not tempo.is_in_flow
         # A job in full flow needs no proof of a deadlock, so it is spared the look at its threads.
         self._other_threads = not is_quiet or threads.others_could_call(
             {this.thread for this in list(backward.running) if this.is_waiting},
@@ -81,7 +80,7 @@ class Watcher:
                 guard.post_status()
         self.beat()
         self.deliver()
-        self.monitor.revive(is_needed=not tempo.has_moved)
+        self.monitor.revive(is_needed=not (tempo.has_moved or tempo.is_in_flow))
 
     def _clear_abandoned_waits(self) -> None:
         """An exception from a signal handler can leave a call marked as blocked."""

@@ -8,13 +8,10 @@ from __future__ import annotations
 from ddpguard._monitor import digest
 from ddpguard._monitor.member import shows_life
 from ddpguard._record import view
+from ddpguard._record.tempo import Tempo
 
 GLANCE_DEPTH = 4
 _SETTLES_IN, _LOOK_AT_LEAST_EVERY = 2.0, 16.0
-
-
-def _is_well(rank: view.Rank) -> bool:
-    return not digest.is_amiss(rank) and shows_life(rank)
 
 
 def _facts(rank: view.Rank) -> tuple[object, ...]:
@@ -40,15 +37,19 @@ def _agree(ranks: list[view.Rank], judged: list[int]) -> bool:
 
 
 class Flow:
-    def __init__(self) -> None:
+    def __init__(self, tempo: Tempo) -> None:
+        self._tempo = tempo
         self._well_since: float | None = None
         self._looked_at = 0.0
         self._facts: list[tuple[object, ...]] = []
         self._totals: list[int] = []
 
+    def _is_well(self, rank: view.Rank) -> bool:
+        return not digest.is_amiss(rank, self._tempo.usual_pause) and shows_life(rank)
+
     def note_look(self, ranks: list[view.Rank], is_troubled: bool, now: float) -> None:
         """The rules have run on these."""
-        if is_troubled or not ranks or not all(map(_is_well, ranks)):
+        if is_troubled or not ranks or not all(map(self._is_well, ranks)):
             self._well_since = None
         elif self._well_since is None:
             self._well_since = now
@@ -66,6 +67,6 @@ class Flow:
     def is_routine(self, ranks: list[view.Rank]) -> bool:
         return (
             list(map(_facts, ranks)) == self._facts
-            and all(map(_is_well, ranks))
+            and all(map(self._is_well, ranks))
             and _agree(ranks, self._totals)
         )

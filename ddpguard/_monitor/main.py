@@ -23,7 +23,7 @@ from ddpguard._record import events, facts, layout, processes, sidecar, view
 from ddpguard._record.reader import RECENT_CALLS, record_stems
 from ddpguard._record.tempo import Tempo
 
-_POLL, _CALM_POLL, _BRISK_POLL = 0.05, 0.25, 0.5
+_POLL, _CALM_POLL, _POLL_IN_FLOW = 0.05, 0.25, 0.5
 _LOOK_EVERY, _IDLE_LOOK_EVERY = 0.25, 1.0
 _SUSPENDED_AFTER = 2.0
 _HOSTS_HEAR_WITHIN = 1.0
@@ -38,12 +38,12 @@ class Monitor:
         self._surroundings = surroundings.Surroundings()
         self._cluster = Cluster(self._announcer)
         self._scribe = Scribe(self._announcer.log)
-        self._flow = Flow()
         self._members: dict[str, Member] = {}
         self._stopped: set[Member] = set()
         self._unreadable: set[str] = set()
         self._looked_at = self._polled_at = time.monotonic()
         self._tempo = Tempo(self._looked_at)
+        self._flow = Flow(self._tempo)
         self._deep_totals: list[int] = []
         self._asked_at: float | None = None
         self._is_urgent = True
@@ -90,7 +90,7 @@ class Monitor:
             for file in filter(None, files):
                 poller.register(file, select.POLLIN)  # the end of a process cuts the rest short
             is_settled = self._flow.is_settled
-            seconds = _BRISK_POLL if is_settled and self._tempo.is_brisk else _CALM_POLL
+            seconds = _POLL_IN_FLOW if is_settled and self._tempo.is_in_flow else _CALM_POLL
             self._slept_well = not poller.poll(seconds * 1000) and is_settled
         else:
             self._slept_well = False
@@ -102,11 +102,11 @@ class Monitor:
 
     def _period(self) -> float:
         """While every rank is moving, only a silent mismatch could be found; that can wait."""
-        latest = [member.reader.latest_call() for member in self._members.values()]
+        latest = [member.reader.progress() for member in self._members.values()]
         now = time.monotonic()
         if latest:
-            indices, times = zip(*latest)
-            self._tempo.note(sum(indices), max(times), now)
+            indices, steps, times = zip(*latest)
+            self._tempo.note(sum(indices), max(steps), max(times), now)
         is_moving = now - self._tempo.moved_at < 0.1
         idle = _IDLE_LOOK_EVERY / 2 if self._cluster.is_active else _IDLE_LOOK_EVERY
         return idle if is_moving else _LOOK_EVERY

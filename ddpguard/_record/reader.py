@@ -109,13 +109,14 @@ class RecordReader:
     def put(self, offset: int, value: int) -> None:
         os.pwrite(self._ring, layout.U64.pack(value), offset)
 
-    def latest_call(self) -> tuple[int, float]:
-        """Its index and its time."""
-        index = self.get(layout.COUNT_AT)
-        row = self._bytes(
-            layout.CALLS_AT + index % layout.SLOTS * layout.CALL.size, layout.WAIT.size
-        )
-        return index, layout.WAIT.unpack(row)[0]
+    def progress(self) -> tuple[int, int, float]:
+        """The calls so far, the step, and the time of the latest call."""
+        index, step = layout.PROGRESS.unpack(self._bytes(layout.COUNT_AT, layout.PROGRESS.size))
+        return index, step, layout.WAIT.unpack_from(self._row(index))[0]
+
+    def _row(self, index: int) -> bytes:
+        size = layout.CALL.size
+        return self._bytes(layout.CALLS_AT + index % layout.SLOTS * size, size)
 
     def pulse(self) -> Pulse:
         return Pulse(*layout.PULSE.unpack(self._bytes(layout.PULSE_AT, layout.PULSE.size)))
@@ -246,12 +247,7 @@ class RecordReader:
         )
         indices.update(unfinished[:_MOST_UNFINISHED_CALLS])
         indices.update(latest for _, latest in self._positions() if 0 < latest <= total)
-        rows = {
-            index: self._bytes(
-                layout.CALLS_AT + index % layout.SLOTS * layout.CALL.size, layout.CALL.size
-            )
-            for index in sorted(indices)
-        }
+        rows = {index: self._row(index) for index in sorted(indices)}
         overwritten = self.get(layout.COUNT_AT) + 1 - layout.SLOTS
         calls = (
             self._call(index, states[index % layout.SLOTS], row)

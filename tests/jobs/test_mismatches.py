@@ -221,6 +221,19 @@ def test_groups_with_different_members(jobs):
     ).verdict("group-mismatch", [2])
 
 
+def test_a_deadlock_is_found_after_slow_steps(jobs):
+    jobs.run(
+        """
+        rank = start()
+        model, optimizer = build()
+        for _ in range(8):
+            time.sleep(0.6)
+            step(model, optimizer)
+        dist.recv(torch.ones(1), 1 - rank)  # here
+        """
+    ).verdict("deadlock", [0, 1])
+
+
 def test_a_cycle_through_a_message_and_a_collective(jobs):
     jobs.run(
         """

@@ -8,19 +8,22 @@ from support.records import ALL_REDUCE, BARRIER, NOW, channel, found, site, worl
 
 from ddpguard._monitor.flow import Flow
 from ddpguard._record import facts, view
+from ddpguard._record.tempo import Tempo
 from ddpguard._record.training import Training
 
 
-def settled(ranks):
+def settled(ranks, usual_pause=0.0):
     """The rules have seen these, in good order, for some seconds."""
-    flow, seen = Flow(), copy.deepcopy([rank.call() for rank in ranks])
+    tempo = Tempo(NOW)
+    tempo.usual_pause = usual_pause
+    flow, seen = Flow(tempo), copy.deepcopy([rank.call() for rank in ranks])
     for now in (NOW - 5, NOW):
         flow.note_look(seen, False, now)
     return flow
 
 
 def test_glances_begin_after_a_calm_while_and_never_replace_the_rules_for_long():
-    flow, ranks = Flow(), world(2)
+    flow, ranks = Flow(Tempo(0)), world(2)
     flow.note_look(ranks, False, 0)
     assert not flow.allows_a_glance(1)
     flow.note_look(ranks, False, 3)
@@ -44,6 +47,14 @@ def test_fresh_calls_stand_in_for_a_slow_heartbeat():
     for rank in ranks:
         rank.call(ago=0.02).heartbeat = NOW - 2
     assert flow.is_routine(ranks)
+
+
+@pytest.mark.parametrize(("waited", "is_routine"), [(0.5, True), (1.5, False)])
+def test_a_wait_within_a_slow_step_is_routine(waited, is_routine):
+    ranks = world(2)
+    flow = settled(ranks, usual_pause=1.0)
+    ranks[0].waits(ago=waited)
+    assert flow.is_routine(ranks) == is_routine
 
 
 CHANGES = {
