@@ -36,6 +36,8 @@ class Replica:
         self.python_hook = torch_access.has_python_comm_hook(ddp)
         self.ready_times: list[int] = ddp.reducer.get_backward_stats()
         self.armed = False  # the reducer expects a backward pass
+        self.inputs: Any = None  # arguments and keywords, from a forward pass until its backward
+        weakref.finalize(ddp, setattr, self, "inputs", None).atexit = False
         self.reductions = 0
         self.buckets_settled = False
         self.bind(state)
@@ -49,14 +51,12 @@ class Replica:
         stream = self.stream
         if stream is None:
             return None
-        if site and not stream.channel.queued:
-            return self.recorder.begin(stream, encoded, site, lane)
         return collectives.begin(self.state, stream, encoded, self.device, site=site, lane=lane)
 
 
 replicas: dict[int, Replica] = {}  # by reducer, oldest first
 on_new: list[Callable[[Replica], object]] = []
-on_forward: list[Callable[[Replica, Any], None]] = []  # gets the arguments and keywords
+on_forward: list[Callable[[Replica], None]] = []  # not during a routine
 
 
 def _replica(reducer: Any, ddp: Any = None) -> Replica | None:
@@ -227,8 +227,11 @@ def _begin_rebuild(reducer: Any) -> Ticket | None:
     if replica is None:
         return None
     inputs = torch_access.forward_arguments(sys._getframe(2))
-    for callback in () if inputs is None else on_forward:
-        callback(replica, inputs)
+    if inputs is not None:
+        replica.inputs, routine = inputs, replica.recorder.routine
+        if routine is None or routine.replica is not replica:
+            for callback in on_forward:
+                callback(replica)
     if replica.buckets_settled or not replica.reductions:
         return None
     replica.buckets_settled = True

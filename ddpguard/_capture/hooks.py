@@ -18,6 +18,7 @@ from ddpguard._capture import (
     flags,
     groups,
     lifecycle,
+    passes,
     probing,
     progress,
     signals,
@@ -59,7 +60,7 @@ def _after_fork() -> None:
     _inherited.append((completion.queues, guard.recorder, training_state.forget_parent()))
     guard.forget_parent()
     ddp.replicas.clear()
-    backward.running.clear()
+    passes.running.clear()
     completion.queues = completion.Queues()
     safely(signals.forget_parent)()
     devices.after_fork()

@@ -95,13 +95,6 @@ class Ticket:
                 ring[start + layout.FLAGS_OFFSET] |= flags
             ring[STATES_AT + slot] = state
 
-    def release_host(self) -> None:
-        """The call is done, and has held the training thread until now."""
-        recorder = self.recorder
-        recorder.waited += time.monotonic() - self.at
-        if recorder.count - self.index < SLOTS:
-            recorder.ring[self.state_at] = view.DONE
-
     def withdraw(self) -> None:
         """The call never reached the backend, so it gives its position back."""
         stream = self.stream
@@ -130,6 +123,7 @@ class Recorder:
         self.adapter_counts = False  # a framework says what the step is
         self.flags = 0  # given to every call
         self.latest: Ticket | None = None
+        self.routine: Any = None  # while most backward passes need no review
         self.groups: dict[int, Any] = {}
         self.floats = 0  # in all of the script's own calls
         self.waited = 0.0  # seconds that the training thread has been held in calls

@@ -193,16 +193,10 @@ def parameters_ignored_by(ddp: Any) -> list[Any]:
     return [p for name, p in ddp.module.named_parameters() if name in ignored] if ignored else []
 
 
-_forward_code: object = None  # since `co_varnames` builds a new tuple each time
-
-
 def forward_arguments(frame: FrameType) -> tuple[Any, Any] | None:
     """If `frame` is DDP's forward pass, or a subclass's copy of it."""
-    global _forward_code
-    code = frame.f_code
-    if code is not _forward_code and code.co_varnames[:3] != ("self", "inputs", "kwargs"):
+    if frame.f_code.co_varnames[:3] != ("self", "inputs", "kwargs"):
         return None
-    _forward_code = code
     variables = frame.f_locals
     return variables["inputs"], variables["kwargs"]
 

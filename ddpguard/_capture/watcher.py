@@ -7,7 +7,7 @@ import dataclasses
 import threading
 import time
 
-from ddpguard._capture import backward, completion, groups, raised, signals, threads
+from ddpguard._capture import completion, groups, passes, raised, signals, threads
 from ddpguard._capture.guard import guard, safely, warn
 from ddpguard._capture.recorder import Recorder
 from ddpguard._capture.training import state as training
@@ -66,7 +66,7 @@ class Watcher:
         is_quiet = now - tempo.moved_at >= _QUIET_AFTER and not tempo.is_in_flow
         # A job in full flow needs no proof of a deadlock, so it is spared the look at its threads.
         self._other_threads = not is_quiet or threads.others_could_call(
-            {this.thread for this in list(backward.running) if this.is_waiting},
+            {this.thread for this in list(passes.running) if this.is_waiting},
             set(groups.backend_threads),
         )
         is_outdated = self._stacks_at <= tempo.moved_at or now - self._stacks_at > _STACKS_EVERY
@@ -86,7 +86,7 @@ class Watcher:
         """An exception from a signal handler can leave a call marked as blocked."""
         ring, blocked = self._recorder.ring, bytes([view.BLOCKED])
         at = ring.find(blocked, layout.STATES_AT, layout.CALLS_AT)
-        is_abandoned = at >= 0 and not backward.running and not threads.any_is_in_a_call()
+        is_abandoned = at >= 0 and not passes.running and not threads.any_is_in_a_call()
         if is_abandoned and at == self._abandoned_at and ring[at] == view.BLOCKED:
             ring[at] = view.OPEN
         self._abandoned_at = at if is_abandoned else -1

@@ -115,6 +115,9 @@ def test_a_fault_at_any_point_of_any_hook(jobs):
 
         ddpguard._record.sidecar._PROGRAM = ""  # hundreds of monitors would take minutes
 
+        # The routine begins in time to be broken too.
+        ddpguard._capture.training.model.Model.is_in_routine = property(lambda m: m.reductions == 3)
+
         nets = {
             (str(path), line)
             for path in pathlib.Path(state.__file__).parent.rglob("*.py")
@@ -141,7 +144,7 @@ def test_a_fault_at_any_point_of_any_hook(jobs):
             sys.settrace(trace)
             start(store=dist.HashStore(), rank=0, world_size=1)
             model, optimizer = build(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
-            for _ in torch.utils.data.DataLoader(range(3)):
+            for _ in torch.utils.data.DataLoader(range(5)):
                 dist.all_reduce(step(model, optimizer), group=dist.new_group())
             sys.settrace(None)
             result(*model.parameters())

@@ -9,7 +9,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from support.prelude import build, step
+from support.prelude import build, settle_in, step
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as local
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -115,10 +115,8 @@ def weights_perturbed_by_a_local_gradient(rank):
     return model
 
 
-def each_rank_adds_its_own_weight_noise_and_takes_it_off(rank):
-    model, optimizer = build()
-    loader = DataLoader(DATA, 4, sampler=DistributedSampler(DATA))
-    for batch in loader:
+def train_with_weight_noise(model, optimizer, data):
+    for batch in DataLoader(data, 4, sampler=DistributedSampler(data)):
         saved = [p.detach().clone() for p in model.parameters()]
         for parameter in model.parameters():
             parameter.data.add_(torch.randn_like(parameter), alpha=0.01)
@@ -127,6 +125,26 @@ def each_rank_adds_its_own_weight_noise_and_takes_it_off(rank):
         for parameter, before in zip(model.parameters(), saved):
             parameter.data.copy_(before)
         optimizer.step()
+
+
+def each_rank_adds_its_own_weight_noise_and_takes_it_off(rank):
+    train_with_weight_noise(*build(), DATA)
+
+
+def weight_noise_that_begins_during_the_routine(rank):
+    model, optimizer = build()
+    settle_in(model, optimizer)
+    train_with_weight_noise(model, optimizer, torch.randn(12 * 510, 4))
+
+
+def one_rank_leaves_the_routine_and_rank_0_takes_averaged_weights(rank):
+    model, optimizer = build()
+    settle_in(model, optimizer)
+    (model(torch.randn(4, 4)).sum() / float(rank != 1)).backward()  # this step is skipped
+    for _ in range(5):
+        step(model, optimizer)
+    model.module[0].weight.data.add_(rank == 0)
+    return model
 
 
 def two_groups_with_one_data_set(rank):

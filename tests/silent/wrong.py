@@ -5,11 +5,12 @@ It gives the code, the culprits, and words that the finding mentions, with `|` b
 
 import dataclasses
 import gc
+import itertools
 import time
 
 import torch
 import torch.distributed as dist
-from support.prelude import build, step
+from support.prelude import build, settle_in, step
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -240,6 +241,48 @@ def nan_born_in_backward(rank):
         optimizer.zero_grad()
         (output * 0 + float((rank, number) != (0, 19))).sqrt().backward()
         optimizer.step()
+
+
+def nan_in_an_input_during_the_routine(rank):
+    """non-finite | 1 | step 34 | input 0 held NaN"""
+    model, optimizer = build()
+    settle_in(model, optimizer)
+    for number in range(6):
+        batch = torch.randn(4, 4)
+        batch[0, 0] = float("nan") if (rank, number) == (1, 3) else 0
+        train(model, optimizer, batch)
+
+
+def changed_near_the_end_of_the_routine(rank):
+    """replicas-diverged | 2 | between steps 24 and 43"""
+    model, optimizer = build()
+    settle_in(model, optimizer)
+    for number in range(13):
+        if (rank, number) == (2, 5):
+            model.module[0].weight.data.mul_(1.01)
+        step(model, optimizer)
+    return model
+
+
+def head_added_during_the_routine(rank):
+    """replicas-diverged | 0 1 2 | DDP does not own | head.weight"""
+    model, optimizer = build()
+    settle_in(model, optimizer)
+    torch.manual_seed(0)
+    head = nn.Linear(1, 2)
+    optimizer.add_param_group({"params": head.parameters()})
+    torch.manual_seed(rank)
+    for _ in range(250):  # up to the next sample
+        train(lambda batch: head(model(batch)), optimizer, torch.randn(4, 4))
+
+
+def epoch_stuck_during_the_routine_with_a_dropped_batch(rank):
+    """sampler-epoch-stuck | 0 1 2 | set_epoch"""
+    model, optimizer = build()
+    settle_in(model, optimizer)
+    loader = DataLoader(DATA, 5, sampler=DistributedSampler(DATA), drop_last=True)
+    for batch in itertools.chain(loader, loader, loader):
+        train(model, optimizer, batch)
 
 
 def crossed_once_in_the_middle(rank):

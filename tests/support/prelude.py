@@ -39,6 +39,17 @@ def step(model, optimizer):
     return loss.detach()
 
 
+def settle_in(model, optimizer):
+    """After these 30 steps the guard skims backward passes, as it would after 1,030."""
+    from ddpguard._capture.training import state
+
+    for number in range(30):
+        for each in state.current().models.values() if number == 20 else ():
+            each.reductions = each.replica.reductions = 1020
+        step(model, optimizer)
+    assert state.current().recorder.routine is not None
+
+
 def say(text):
     os.write(1, f"{text}\n".encode())
 

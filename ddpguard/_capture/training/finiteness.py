@@ -27,7 +27,8 @@ class Losses:
         self._passes: list[tuple[int, int, list[str] | None]] = []
         self._site: Site | None = None
 
-    def note(self, loss: Any, inputs: batches.Inputs | None, update: int, step: int) -> None:
+    def note(self, roots: Any, inputs: batches.Inputs | None, update: int, step: int) -> None:
+        loss = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
         if torch_access.is_cpu_scalar(loss) and math.isfinite(loss.item()):
             if self.bad:
                 self.forget_before(update)

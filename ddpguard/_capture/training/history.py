@@ -1,4 +1,4 @@
-"""When to take samples, and which to keep. Both go by counts, so all ranks choose alike."""
+"""When to look, and which samples to keep. Both go by counts, so all ranks choose alike."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ T = TypeVar("T")
 
 _INTERVALS = ((8, 1), (256, 16), (1024, 64))  # up to a count, one sample in so many
 _LAST_INTERVAL = 256
+RUN, TIMED = 128, 16  # of each run of reductions, the last few are timed; any sample ends one
 
 
 def is_due(count: int) -> bool:
@@ -15,6 +16,11 @@ def is_due(count: int) -> bool:
         if count <= limit:
             return count % interval == 0
     return count % _LAST_INTERVAL == 0
+
+
+def skimmed_after(count: int) -> int:
+    """How many of the next reductions are neither sampled, nor timed, nor start the timing."""
+    return max(0, RUN - TIMED - 1 - count % RUN) if count >= _INTERVALS[-1][0] else 0
 
 
 class History(Generic[T]):

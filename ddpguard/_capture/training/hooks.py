@@ -8,18 +8,18 @@ from time import monotonic
 from typing import Any
 
 from ddpguard._capture import ddp, sites, torch_access
-from ddpguard._capture.guard import absorb, guard, safely, warn
+from ddpguard._capture.guard import guard, safely, warn
 from ddpguard._capture.patching import before, patch
 from ddpguard._capture.training import state
 from ddpguard._capture.training.optimizers import optimizers
 from ddpguard._record.training import Load
+from ddpguard._record.view import BACKWARD_DUE
 
 
-def _before_forward(replica: ddp.Replica, inputs: Any) -> None:
+def _before_forward(replica: ddp.Replica) -> None:
     known = state.current()
-    model = known.model_of(replica)
-    if model is not None:
-        model.inputs = inputs
+    if known.model_of(replica) is None:
+        replica.inputs = None
     if known.stopwatch is not None:
         known.stopwatch.before_forward()
 
@@ -39,6 +39,8 @@ _refused: list[str] = []
 @safely
 def _before_new_parameters(optimizer: Any, *_: Any, **__: Any) -> None:
     optimizers.add(optimizer)
+    if guard.recorder is not None:  # new parameters need a sample before their first update
+        guard.recorder.routine = None
 
 
 def _note_load(what: str) -> None:
@@ -76,25 +78,25 @@ def _wrap_shuffle(original: Any) -> Any:
     return shuffle
 
 
+@safely
 def _after_fetch(seconds: float) -> None:
     known = state.current()
     if known.stopwatch is not None:
         known.stopwatch.loading += seconds
     for model in known.models.values():
-        if model.inputs is not None or model.sampled is not None:
+        if model.replica.inputs is not None or model.sampled is not None:
             model.between_steps()
 
 
 def _wrap_fetch(original: Any) -> Any:
     def fetch(self: Any) -> Any:
+        recorder = guard.recorder
+        if recorder is None or (recorder.routine and not recorder.flags & BACKWARD_DUE):
+            return original(self)
         began = monotonic()
         batch = original(self)
-        recorder = guard.recorder
-        try:
-            if recorder is not None and get_ident() in recorder.main_threads:
-                _after_fetch(monotonic() - began)
-        except Exception as error:
-            absorb(error)
+        if get_ident() in recorder.main_threads:
+            _after_fetch(monotonic() - began)
         return batch
 
     return fetch

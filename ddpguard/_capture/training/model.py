@@ -20,6 +20,7 @@ from ddpguard._record.training import Feed, Sample, Weights
 
 _EXTRA_CHECKS = 8  # for non-finite weights, between two samples
 _LONG_ALONE, _MOST_UNOWNED_SETS = 16, 3
+_ALIKE_FOR_A_ROUTINE, _PROBE_EVERY = 16, 8  # passes
 _SMALL, _PROBED = 1 << 16, 64  # elements
 _UNREAD = object()
 
@@ -29,9 +30,7 @@ class Model:
         self, replica: Replica, key: str, readings: Readings, on_change: Callable[[bool], None]
     ) -> None:
         self.replica, self.key = replica, key
-        self.inputs: batches.Inputs | None = None  # from a forward pass until its backward pass
         self.parameters = replica.parameters
-        self._first, self._last = self.parameters[0], self.parameters[-1]
         self.optimizers: list[weakref.ref[Any]] = []
         self.step = self.reductions = 0
         self._readings, self._on_change = readings, on_change
@@ -43,18 +42,18 @@ class Model:
         self._before: object = None
         self._after: object = None
         self._position = self._update = self._alone = self._checks = 0
-        self._bypassed = self._unsynced = self._floats = 0
+        self._bypassed = self._unsynced = self._floats = self._probed_at = 0
+        self._usual = 0  # passes in a row that were each one update, with DDP's own reduction
         self._open = ""  # how the update so far went without a reduction, if it did
         self._probed: list[Any] = []
         self._probe: Any = None
         self.sampled: Sample | None = None  # until the next batch is fetched
         self._is_suspect = self._must_sample = self._has_joined = False
         self._is_deferred = self._is_shared_by_hand = False
-        weakref.finalize(replica.ddp(), setattr, self, "inputs", None).atexit = False
 
     def _gradients(self) -> object:
         """Changes whenever they do. The first parameter stands for all, or else the last."""
-        first, last = self._first(), self._last()
+        first, last = self.parameters[0](), self.parameters[-1]()
         if first is None or last is None:
             return None
         return gradient_version(first) or gradient_version(last)
@@ -75,6 +74,26 @@ class Model:
         replica = self.replica
         is_plain = replica.device_type == "cpu" and not replica.python_hook
         return is_plain and replica.reductions != self.reductions
+
+    @property
+    def is_in_routine(self) -> bool:
+        has_habit = self._usual >= _ALIKE_FOR_A_ROUTINE and not (self._bypassed or self._unsynced)
+        awaits_a_fetch = self.sampled is not None and self.sampled.step == self.step
+        return has_habit and not awaits_a_fetch and history.skimmed_after(self.reductions) > 0
+
+    def skim(self, roots: Any) -> bool:
+        """In place of `before_backward` and `after_backward`. Whether the pass was as usual."""
+        replica = self.replica
+        if replica.reductions == self.reductions:
+            self._usual = 0
+            return False
+        inputs, replica.inputs = replica.inputs, None
+        self.reductions, self.step = replica.reductions, replica.recorder.step
+        self._update += 1
+        self._losses.note(roots, inputs, self._update, self.step)
+        if self._is_suspect or not self.reductions % _PROBE_EVERY:
+            self._look(inputs, is_reduced=True, begins_update=True)
+        return self._usual > 0
 
     def before_backward(self) -> bool:
         """Whether to look at this pass."""
@@ -102,18 +121,20 @@ class Model:
         """Once a reduction has ended, since that changes them."""
         self._after = self._gradients()
 
-    def after_backward(self, loss: Any) -> bool:
+    def after_backward(self, roots: Any) -> bool:
         """Whether it ends in a reduction."""
         replica, before = self.replica, self._before
         is_reduced = replica.reductions != self.reductions
         gradients = _UNREAD if is_reduced else self._gradients()
         if not is_reduced and gradients == before:
             return False
-        inputs, self.inputs = self.inputs, None
+        inputs, replica.inputs = replica.inputs, None
         begins_update = before is None or self._after not in (before, _UNREAD)
         if begins_update:
             self._begin_update()
         self._after, self.reductions = gradients, replica.reductions
+        is_usual = is_reduced and begins_update and not replica.python_hook
+        self._usual = self._usual + 1 if is_usual else 0
         if is_reduced:
             is_local = replica.python_hook and self._calls() == self._position
             self._is_shared_by_hand |= is_local  # the hook has a scheme of its own
@@ -124,7 +145,7 @@ class Model:
         self._floats = recorder.floats
         is_counted = is_reduced or recorder.adapter_counts
         self.step = recorder.step + (0 if is_counted else self._alone + 1)
-        self._losses.note(loss, inputs, self._update, self.step)
+        self._losses.note(roots, inputs, self._update, self.step)
         self._look(inputs, is_reduced, begins_update)
         return is_reduced
 
@@ -163,7 +184,7 @@ class Model:
                 self._track.check_finite(self._tensors(), self.step, self._update)
         # Any pass may be the last, and later changes, such as copying in an average, are no fault.
         if self._probed:
-            self._probe = torch_access.torch().cat(self._probed)
+            self._probe, self._probed_at = torch_access.torch().cat(self._probed), self.reductions
 
     def _choose_probed(self, tensors: list[Any]) -> None:
         """Small ones, since a view keeps its tensor's memory if the script replaces that."""
@@ -173,7 +194,7 @@ class Model:
         self._probed = [fingerprints.spread(t.detach(), _PROBED) for t in dense[:1] + dense[-1:]]
 
     def _suspect(self) -> None:
-        self._is_suspect = self._track.record.spoilt is None
+        self._is_suspect, self._usual = self._track.record.spoilt is None, 0
         self._on_change(False)
 
     def _tensors(self) -> list[Any]:
@@ -204,7 +225,7 @@ class Model:
     def between_steps(self) -> None:
         """Weights that were shifted for the sampled pass, as by weight noise, are back by now."""
         if not torch_access.torch().is_grad_enabled():
-            self.inputs = None  # no backward pass is coming for them
+            self.replica.inputs = None  # no backward pass is coming for them
             return
         moment, self.sampled = self.sampled, None
         if moment is None or moment.step != self.step:
@@ -233,7 +254,8 @@ class Model:
             each.is_lasting |= each.optimizer() is not None
         moment = self._moment(self._alone)
         if self._probe is not None:
-            self._track.sample_last(self._probe, moment)
+            probed = dataclasses.replace(moment, reductions=self._probed_at)
+            self._track.sample_last(self._probe, probed)
         if all(parameter() is not None for parameter in self.parameters):
             self._track.sample_final(self._tensors(), moment, self._update + 1)
 

@@ -8,12 +8,12 @@ import time
 from typing import Any, Callable
 
 from ddpguard._capture.recorder import Recorder
+from ddpguard._capture.training.history import RUN, TIMED
 from ddpguard._capture.training.readings import Readings
 from ddpguard._record.training import Pace
 
 _KEPT = 16
-_SHORT, _LONG, _SHORT_UNTIL = 16, 128, 512  # steps in a run
-_TIMED_ON_GPU = 16  # of each run, since an event costs microseconds
+_SHORT_RUN, _SHORT_UNTIL = 16, 512  # steps
 
 
 def _seconds_without_a_core() -> float:
@@ -32,7 +32,8 @@ class Stopwatch:
         self._recorder, self._readings, self._on_change = recorder, readings, on_change
         self._steps: list[tuple[float, float, float]] = []
         self._spans: list[list[tuple[Any, Any]]] = []
-        self._began: tuple[float, float] | None = None
+        self._began: tuple[float, float, int] | None = None
+        self._reductions = 0
         self._ended_at: float | None = None
         self._between = 0.0
 
@@ -47,28 +48,32 @@ class Stopwatch:
         It may come ahead of the reduction's wait, which then counts for the next step.
         """
         recorder, now = self._recorder, time.monotonic()
-        self._steps.append((recorder.waited, self.loading, self._between))
+        if reductions == self._reductions + 1:  # or the sums are of several steps
+            self._steps.append((recorder.waited, self.loading, self._between))
         recorder.waited = self.loading = self._between = 0.0
-        self._ended_at = now
+        self._ended_at, self._reductions = now, reductions
         if recorder.spans is not None:
             self._spans.append(recorder.spans)
-        if reductions % (_SHORT if reductions <= _SHORT_UNTIL else _LONG) == 0:
+        length = _SHORT_RUN if reductions < _SHORT_UNTIL else RUN
+        if reductions % length == 0:
             self._end_run(reductions, step, device, now)
-        is_timed = device >= 0 and self._began is not None and len(self._steps) < _TIMED_ON_GPU
+        is_late_in_run = reductions % length >= length - TIMED  # an event costs microseconds
+        is_timed = device >= 0 and self._began is not None and is_late_in_run
         recorder.spans = [] if is_timed else None
 
     def _end_run(self, reductions: int, step: int, device: int, now: float) -> None:
         began, steps, spans = self._began, self._steps, self._spans
         starved = _seconds_without_a_core()
-        self._began, self._steps, self._spans = (now, starved), [], []
-        if began is None:  # the first steps warm up
+        self._began, self._steps, self._spans = (now, starved, reductions), [], []
+        if began is None or not steps:  # the first steps warm up
             return
         waited, loading, between = (statistics.median(column) for column in zip(*steps))
-        mean, starved = (now - began[0]) / len(steps), (starved - began[1]) / len(steps)
+        count = reductions - began[2]
+        mean, starved = (now - began[0]) / count, (starved - began[1]) / count
 
         def add(waited: float, between: float) -> None:
             times = (round(seconds, 5) for seconds in (mean, waited, loading, between, starved))
-            self.paces = (*self.paces, Pace(reductions, len(steps), step, *times))[-_KEPT:]
+            self.paces = (*self.paces, Pace(reductions, count, step, *times))[-_KEPT:]
             self._on_change(False)
 
         def add_from_events() -> None:

@@ -47,7 +47,7 @@ class Samplers:
     def __init__(self, on_change: Callable[[bool], None]) -> None:
         self.epochs: tuple[Epoch, ...] = ()
         self.repeated: Epoch | None = None
-        self.open: list[_Pass] = []
+        self.open: list[_Pass] = []  # those of which a backward pass may yet tell something
         self._fed: list[_Pass] = []  # the latest of each data set
         self._on_change = on_change
         self._count = 0
@@ -75,7 +75,7 @@ class Samplers:
                 self._note_feeding(this)
             if this.is_suspect and (not left or this.streak >= _BEYOND_PREFETCH):
                 self._judge(this)
-            if not left:
+            if not left or (this.feeds and not this.is_suspect):
                 self.open.remove(this)
 
     def _note_feeding(self, this: _Pass) -> None:
@@ -86,7 +86,8 @@ class Samplers:
         earlier = next((other for other in self._fed if other.has_the_data_of(this)), None)
         if earlier is not None and this.has_the_order_of(earlier):
             this.repeats = earlier.repeats + 1
-            this.is_suspect = not earlier.left or this.repeats > 1  # one may be a warm-up
+            is_spent = not operator.length_hint(earlier.indices)
+            this.is_suspect = is_spent or this.repeats > 1  # one may be a warm-up
         self._fed = [*(other for other in self._fed if other is not earlier), this][-_MOST_OPEN:]
         self._on_change(False)
 

@@ -6,7 +6,6 @@ import dataclasses
 import threading
 import time
 import weakref
-from typing import Any
 
 from ddpguard._capture import ddp, torch_access
 from ddpguard._capture.guard import guard
@@ -74,6 +73,7 @@ class State:
         living_last = sorted(others, key=lambda item: item[1].is_followed)
         self.models = dict([*living_last, (replica, model)][-_MOST_MODELS:])
         self._optimizer_changes, self._scans = -1, 0
+        replica.recorder.routine = None
         self.samplers.start_over()
         self._began_at = time.monotonic()  # most faults show in a model's first steps
 
@@ -159,47 +159,6 @@ class State:
             self._has_ended,
             self._posts,
         )
-
-
-class Review:
-    """The look at one backward pass, other than a nested one."""
-
-    __slots__ = ("_has_begun", "_models", "_roots", "_state", "_unread", "is_open")
-
-    def __init__(self, state: State, roots: Any) -> None:
-        self._state, self._roots = state, roots
-        self._models = []
-        for model in state.models.values():
-            if model.before_backward():
-                self._models.append(model)
-        self._unread: tuple[Model, ...] = ()
-        self._has_begun, self.is_open = False, True
-
-    def while_waiting(self) -> None:
-        """The host is about to be idle until the other ranks' gradients arrive."""
-        held_up = [model for model in self._models if model.is_held_up]
-        if held_up:
-            self._look_at(held_up)
-            self._models = [model for model in self._models if model not in held_up]
-            self.is_open = bool(self._models or self._unread)
-
-    def close(self) -> None:
-        self._look_at(self._models)
-        for model in self._unread:
-            model.read_gradients()
-
-    def _look_at(self, models: list[Model]) -> None:
-        state, roots = self._state, self._roots
-        if not self._has_begun:
-            self._has_begun = True
-            state.assign_optimizers(self._models)
-            if state.samplers.open:
-                state.samplers.after_backward()
-        loss = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
-        for model in models:
-            if model.after_backward(loss):
-                state.time(model)
-                self._unread += () if model.drops_gradients else (model,)
 
 
 def _is_rewrapped(earlier: ddp.Replica, new: ddp.Replica) -> bool:
