@@ -241,6 +241,22 @@ def test_silent_failures_on_nccl(jobs):
     assert "came in with the input" in job.output
 
 
+def test_a_nan_during_the_routine_on_nccl(jobs):
+    jobs.run(
+        NCCL
+        + """
+        model, optimizer = build(nn.Linear(4, 1).cuda(), device_ids=[0])
+        settle_in(model, optimizer)
+        for number in range(40):
+            batch = torch.randn(4, 4) * (float("nan") if (rank, number) == (1, 3) else 1)
+            optimizer.zero_grad()
+            model(batch.cuda()).sum().backward()
+            optimizer.step()
+        dist.destroy_process_group()
+        """
+    ).warning("non-finite", [1], "step 34", "came in with the input")
+
+
 def test_assert_same_on_cuda_tensors(jobs):
     jobs.run(
         NCCL
