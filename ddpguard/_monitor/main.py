@@ -97,8 +97,15 @@ class Monitor:
             time.sleep(_POLL)
 
     def _is_routine(self, now: float) -> bool:
-        may_glance = self._flow.allows_a_glance(now) and not self._cluster.is_active
-        return may_glance and self._flow.is_routine(self._read(GLANCE_DEPTH))
+        members = [member for _, member in sorted(self._members.items())]
+        has_all = not any(member.end for member in members)
+        if not (has_all and self._flow.allows_a_glance(now)) or self._cluster.is_active:
+            return False
+        try:
+            ranks = [member.reader.glance(now, GLANCE_DEPTH) for member in members]
+        except RunFolderError:  # the full look drops that record
+            return False
+        return self._flow.is_routine(ranks)
 
     def _period(self) -> float:
         """While every rank is moving, only a silent mismatch could be found; that can wait."""

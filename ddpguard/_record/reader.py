@@ -7,9 +7,8 @@ import dataclasses
 import functools
 import json
 import os
-import re
 import zlib
-from typing import Any, Callable, NamedTuple, TypeVar
+from typing import Any, Callable, Iterator, NamedTuple, TypeVar
 
 from ddpguard._errors import RunFolderError
 from ddpguard._record import codec, facts, layout, traces, view
@@ -18,7 +17,7 @@ from ddpguard._record.training import Training
 T = TypeVar("T")
 
 RECENT_CALLS = 24
-_UNFINISHED = re.compile(b"[%b]" % re.escape(bytes([view.BLOCKED, view.QUEUED, view.FAILED])))
+_UNWRITTEN = bytes(layout.BOARD_HEAD.size)
 _MOST_UNFINISHED_CALLS = 1024
 
 
@@ -43,6 +42,13 @@ def decode_signature(text: bytes) -> view.Signature:
         None if root is None else int(root),
         None if shape is None else tuple(map(int, shape)),
     )
+
+
+def _unfinished_slots(states: bytes) -> Iterator[int]:
+    for state in (view.BLOCKED, view.QUEUED, view.FAILED):
+        slot = -1
+        while (slot := states.find(state, slot + 1)) >= 0:
+            yield slot
 
 
 def record_stems(folder: str) -> list[str]:
@@ -130,7 +136,7 @@ class RecordReader:
     def _board(self, board: tuple[int, int], kind: type[T]) -> T | None:
         offset, size = board
         heads = [(self._bytes(at, layout.BOARD_HEAD.size), at) for at in (offset, offset + size)]
-        known_head, known = self._boards.get(offset, (b"", None))
+        known_head, known = self._boards.get(offset, (_UNWRITTEN, None))
         record: T | None = known
         for head, at in sorted(heads, key=lambda pair: -layout.BOARD_HEAD.unpack(pair[0])[0]):
             if head == known_head:
@@ -163,23 +169,12 @@ class RecordReader:
                 self._groups += [note.group] if note.group else []
                 self._models += [note.model] if note.model else []
 
-    def read(self, now: float | None = None, depth: int = RECENT_CALLS) -> view.Rank:
-        """The rank as of `now`, or as of its last heartbeat, with `depth` of its latest calls.
-
-        The order of the reads matters: waits are read after the pulse and before the positions,
-        so a rank that moves meanwhile looks less stuck than it is, never more.
-        """
+    def glance(self, now: float | None, depth: int) -> view.Rank:
+        """As `read`, less what only explains a wait or an end: positions, sections and stacks."""
         pulse, status = self.pulse(), self.status()
         total = self.get(layout.COUNT_AT)
         states = self._bytes(layout.STATES_AT, layout.SLOTS)
-        backward = layout.BACKWARD.unpack(self._bytes(layout.BACKWARD_AT, layout.BACKWARD.size))
         self._read_notes()
-        calls = self._calls(total, states, depth)
-        self._read_notes()
-        table = self._positions()
-        positions = {channel.key: table[number][0] for number, channel in self._channels.items()}
-        for call in calls:  # a position that is being rewritten can read as zero
-            positions[call.channel.key] = max(positions[call.channel.key], call.position)
         rank = view.Rank(
             self.identity,
             status,
@@ -189,19 +184,34 @@ class RecordReader:
             progress_at=pulse.progress_at,
             other_threads=pulse.other_threads,
             total_calls=total,
-            step=self.get(layout.STEP_AT),
-            calls=calls,
-            positions=positions,
+            calls=self._calls(total, states, depth),
             groups=self._groups,
             models=self._models,
-            sections=self._board(layout.SECTIONS_BOARD, facts.Sections) or facts.Sections(),
-            stacks=self._board(layout.STACKS_BOARD, facts.Stacks) or facts.Stacks(),
         )
         with contextlib.suppress(RunFolderError):
             rank.training = self._board(layout.TRAINING_BOARD, Training) or rank.training
+        return rank
+
+    def read(self, now: float | None = None, depth: int = RECENT_CALLS) -> view.Rank:
+        """The rank as of `now`, or as of its last heartbeat, with `depth` of its latest calls.
+
+        The order of the reads matters: waits are read after the pulse and before the positions,
+        so a rank that moves meanwhile looks less stuck than it is, never more.
+        """
+        rank = self.glance(now, depth)
+        backward = layout.BACKWARD.unpack(self._bytes(layout.BACKWARD_AT, layout.BACKWARD.size))
+        self._read_notes()
+        table = self._positions()
+        positions = {channel.key: table[number][0] for number, channel in self._channels.items()}
+        for call in rank.calls:  # a position that is being rewritten can read as zero
+            positions[call.channel.key] = max(positions[call.channel.key], call.position)
+        rank.positions, rank.step = positions, self.get(layout.STEP_AT)
+        rank.sections = self._board(layout.SECTIONS_BOARD, facts.Sections) or rank.sections
+        rank.stacks = self._board(layout.STACKS_BOARD, facts.Stacks) or rank.stacks
         rank.backward = self._backward(rank, *backward)
         terminated = traces.written_at(self.stem + layout.TERM_SUFFIX)
         if terminated is not None:
+            pulse = self.pulse()
             rank.terminated_at = terminated - pulse.wall_clock + pulse.heartbeat
         return rank
 
@@ -242,9 +252,7 @@ class RecordReader:
 
     def _calls(self, total: int, states: bytes, depth: int) -> list[view.Call]:
         indices = set(range(max(1, total - min(depth, layout.SLOTS) + 1), total + 1))
-        unfinished = sorted(
-            total - (total - match.start()) % layout.SLOTS for match in _UNFINISHED.finditer(states)
-        )
+        unfinished = sorted(total - (total - n) % layout.SLOTS for n in _unfinished_slots(states))
         indices.update(unfinished[:_MOST_UNFINISHED_CALLS])
         indices.update(latest for _, latest in self._positions() if 0 < latest <= total)
         rows = {index: self._row(index) for index in sorted(indices)}

@@ -14,7 +14,7 @@ from ddpguard._settings import Settings
 
 T = TypeVar("T")
 
-_UNTRAINED = Training()
+_UNTRAINED, _NO_SECTIONS, _NO_STACKS = Training(), facts.Sections(), facts.Stacks()
 
 # Call.state
 DONE = 1
@@ -115,8 +115,8 @@ class Rank:
     backward: Call | None = None  # DDP's gradient call, if a running backward pass gets to it
     groups: list[facts.Group] = field(default_factory=list)
     models: list[facts.Model] = field(default_factory=list)
-    sections: facts.Sections = field(default_factory=facts.Sections)
-    stacks: facts.Stacks = field(default_factory=facts.Stacks)
+    sections: facts.Sections = _NO_SECTIONS
+    stacks: facts.Stacks = _NO_STACKS
     workers: list[facts.Thread] = field(default_factory=list)
     terminated_at: float | None = None  # when SIGTERM arrived
     death: Death | None = None
