@@ -26,7 +26,7 @@ demo: setup
 
 test: setup
 	$(BIN)/python $(COMPILE)
-	$(BIN)/python -m pytest -q -n 2 -m 'not standin'
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not standin'
 
 lint: setup
 	$(BIN)/ruff check .
