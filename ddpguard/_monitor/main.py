@@ -7,6 +7,7 @@ import os
 import select
 import signal
 import time
+from typing import Callable
 
 from ddpguard._diagnose import disagreements, endings, engine, whereabouts
 from ddpguard._diagnose.verdict import Verdict
@@ -97,14 +98,9 @@ class Monitor:
             time.sleep(_POLL)
 
     def _is_routine(self, now: float) -> bool:
-        members = [member for _, member in sorted(self._members.items())]
-        has_all = not any(member.end for member in members)
-        if not (has_all and self._flow.allows_a_glance(now)) or self._cluster.is_active:
+        if not self._flow.allows_a_glance(now) or self._cluster.is_active:
             return False
-        try:
-            ranks = [member.reader.glance(now, GLANCE_DEPTH) for member in members]
-        except RunFolderError:  # the full look drops that record
-            return False
+        ranks = self._read(lambda member: member.reader.glance(now, GLANCE_DEPTH))
         return self._flow.is_routine(ranks)
 
     def _period(self) -> float:
@@ -135,18 +131,19 @@ class Monitor:
             self._announcer.emit(end)
         return bool(ends)
 
-    def _read(self, depth: int) -> list[view.Rank]:
+    def _read(self, read: Callable[[Member], view.Rank]) -> list[view.Rank]:
         ranks = []
         for stem, member in sorted(self._members.items()):
             try:
-                ranks.append(member.look(depth))
+                ranks.append(read(member))
             except RunFolderError:
                 self._unreadable.add(stem)
                 del self._members[stem]
         return ranks
 
     def _look(self, depth: int) -> view.Job:
-        job = view.job_of(self._read(depth), self._announcer.is_interrupted)
+        ranks = self._read(lambda member: member.look(depth))
+        job = view.job_of(ranks, self._announcer.is_interrupted)
         job.shm_free = surroundings.free_shared_memory()
         return job
 

@@ -5,9 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from ddpguard._capture import completion, torch_access
-from ddpguard._capture.recorder import Recorder, encode
+from ddpguard._capture.recorder import encode
 from ddpguard._record import facts, view
-from ddpguard._record.writer import RecordWriter
 
 
 @pytest.fixture
@@ -29,9 +28,7 @@ def events(monkeypatch):
 
 
 @pytest.fixture
-def issue(tmp_path):
-    identity = facts.Identity(0, 2)
-    recorder = Recorder(RecordWriter(str(tmp_path), identity), identity, str(tmp_path))
+def issue(recorder):
     stream = recorder.stream(facts.Channel("0|0-1|nccl", "0", "0-1", "nccl", True))
 
     def make():
@@ -39,8 +36,7 @@ def issue(tmp_path):
         ticket.device = 0
         return ticket
 
-    yield make
-    recorder.writer.close()
+    return make
 
 
 def test_calls_complete_in_order_and_their_events_are_used_again(events, issue):

@@ -4,29 +4,24 @@ import random
 
 import pytest
 
-from ddpguard._capture.recorder import Recorder, encode
+from ddpguard._capture.recorder import encode
 from ddpguard._record import facts, layout, view
 from ddpguard._record.reader import RecordReader, record_stems
 from ddpguard._record.training import Training
-from ddpguard._record.writer import RecordWriter
 
 UNFINISHED = (view.BLOCKED, view.QUEUED, view.FAILED)
 
 
 @pytest.fixture
-def record(tmp_path):
-    identity = facts.Identity(0, 2)
-    writer = RecordWriter(str(tmp_path), identity)
-    writer.post(layout.STATUS_BOARD, facts.Status(facts.READY))
-    writer.reveal()
-    reader = RecordReader(record_stems(str(tmp_path))[0])
-    yield Recorder(writer, identity, str(tmp_path)), reader
-    reader.close()
-    writer.close()
+def reader(recorder, tmp_path):
+    recorder.writer.post(layout.STATUS_BOARD, facts.Status(facts.READY))
+    recorder.writer.reveal()
+    opened = RecordReader(record_stems(str(tmp_path))[0])
+    yield opened
+    opened.close()
 
 
-def test_a_glance_has_every_unfinished_call_also_once_the_ring_has_wrapped(record):
-    recorder, reader = record
+def test_a_glance_has_every_unfinished_call_also_once_the_ring_has_wrapped(recorder, reader):
     stream = recorder.stream(facts.Channel("0|0-1|gloo", "0", "0-1", "gloo", False))
     rng, total, call = random.Random(0), layout.SLOTS + 500, encode(view.Signature("barrier"))
     states = rng.choices((view.DONE, view.OPEN, *UNFINISHED), (200, 1, 1, 1, 1), k=total)
@@ -37,8 +32,7 @@ def test_a_glance_has_every_unfinished_call_also_once_the_ring_has_wrapped(recor
     assert [(call.index, call.state) for call in reader.glance(0.0, 4).calls] == expected
 
 
-def test_a_board_is_read_once_it_is_written_and_again_when_it_changes(record):
-    recorder, reader = record
+def test_a_board_is_read_once_it_is_written_and_again_when_it_changes(recorder, reader):
     assert reader.read().stacks == facts.Stacks()
     for serial in (1, 2, 3):
         recorder.writer.post(layout.TRAINING_BOARD, Training(serial=serial))
