@@ -146,13 +146,15 @@ def hide_from_compiler(dynamo: Any) -> None:
 class Autograd:
     """What every backward pass needs of the engine, looked up once."""
 
-    __slots__ = ("_carrier", "current_task", "queue_callback")
+    __slots__ = ("_carrier", "current_task", "queue_callback", "tensor")
 
     def __init__(self) -> None:
         self.current_task: Callable[[], int] = lambda: -1  # outside a backward pass, or unknown
+        self.tensor: Any = None
 
     def look_up(self) -> None:
         module = torch()
+        self.tensor = module.Tensor
         self.current_task = getattr(module._C, "_current_graph_task_id", self.current_task)
         self.queue_callback = module.autograd.Variable._execution_engine.queue_callback
         self._carrier = module.empty(0, device="cpu")
@@ -227,12 +229,14 @@ def as_plain(value: Any) -> Any:
         return tensor.detach(value)
 
 
-def is_cpu_scalar(value: Any) -> bool:
-    if type(value) is not torch().Tensor:
+def is_finite_cpu_scalar(value: Any) -> bool:
+    if type(value) is not autograd.tensor:
         return False
     is_cpu = getattr(value, "is_cpu", None)  # from torch 1.13, and far quicker than `device`
-    is_cpu = value.device.type == "cpu" if is_cpu is None else is_cpu
-    return is_cpu and not value.dim() and not value.is_complex()
+    if not (value.device.type == "cpu" if is_cpu is None else is_cpu) or value.dim():
+        return False
+    number = value.item()
+    return bool(number - number == 0)  # unlike `math.isfinite`, it takes a complex one
 
 
 def is_dense(tensor: Any) -> bool:

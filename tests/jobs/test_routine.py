@@ -66,6 +66,64 @@ def test_a_job_that_changes_its_habits_stays_quiet_and_unchanged(jobs):
     )
 
 
+def test_each_call_is_recorded_at_its_own_line(jobs):
+    source = """
+        rank = start()
+        model, optimizer = build()
+        settle_in(model, optimizer)
+        for number in range(12):
+            if (rank, number) == (2, 11):
+                dist.all_reduce(torch.ones(1))
+            optimizer.zero_grad()
+            loss = model(torch.randn(4, 4)).sum()
+            if number < 11:
+                loss.backward()
+            else:
+                loss.backward()  # here
+    """
+    jobs.run(source, 3).verdict("collective-mismatch", [2])
+
+
+def test_waits_and_loading_are_timed_as_in_a_review(jobs):
+    jobs.run_healthy(
+        """
+        rank = start()
+        model, optimizer = build()
+
+        def load(indices):
+            time.sleep(0.004 * rank if indices[0] > 1130 else 0)
+
+        for _ in torch.utils.data.DataLoader(range(1152), collate_fn=load):
+            step(model, optimizer)
+        if "ddpguard._capture.guard" in sys.modules:
+            from ddpguard._capture.training import state
+
+            pace = state.current().stopwatch.paces[-1]
+            assert (pace.reductions, pace.steps) == (1152, 128), pace
+            assert pace.loading >= 0.004 * rank and pace.waited > 0, pace
+        result(*model.parameters())
+        """
+    )
+
+
+def test_a_script_that_begins_to_accumulate_leaves_it(jobs):
+    jobs.run_healthy(
+        """
+        start()
+        model, optimizer = build()
+        for number in range(1160):
+            if number < 1040 or number % 2:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=False)
+            model(torch.randn(4, 4)).sum().mul(0.001).backward()
+            guard = sys.modules.get("ddpguard._capture.guard")
+            if guard and number in (1039, 1159):
+                assert (guard.guard.recorder.routine is None) == (number == 1159), number
+        result(*model.parameters())
+        """
+    )
+
+
 FAULTS = {
     "collective-mismatch": "dist.all_reduce(torch.ones(1)) if rank == 2 else None  # here",
     "unused-parameters": "if rank == 2: model.module[2].forward = lambda x: x",

@@ -29,7 +29,7 @@ class Losses:
 
     def note(self, roots: Any, inputs: batches.Inputs | None, update: int, step: int) -> None:
         loss = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
-        if torch_access.is_cpu_scalar(loss) and math.isfinite(loss.item()):
+        if torch_access.is_finite_cpu_scalar(loss):
             if self.bad:
                 self.forget_before(update)
         elif torch_access.is_readable(loss := torch_access.as_plain(loss)):

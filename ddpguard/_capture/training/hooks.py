@@ -91,7 +91,10 @@ def _after_fetch(seconds: float) -> None:
 def _wrap_fetch(original: Any) -> Any:
     def fetch(self: Any) -> Any:
         recorder = guard.recorder
-        if recorder is None or (recorder.routine and not recorder.flags & BACKWARD_DUE):
+        if recorder is None:
+            return original(self)
+        routine = recorder.routine
+        if routine is not None and not routine.is_timed and not recorder.flags & BACKWARD_DUE:
             return original(self)
         began = monotonic()
         batch = original(self)

@@ -79,10 +79,14 @@ class Model:
     def is_in_routine(self) -> bool:
         has_habit = self._usual >= _ALIKE_FOR_A_ROUTINE and not (self._bypassed or self._unsynced)
         awaits_a_fetch = self.sampled is not None and self.sampled.step == self.step
-        return has_habit and not awaits_a_fetch and history.skimmed_after(self.reductions) > 0
+        is_settled = has_habit and not awaits_a_fetch and not self._losses.bad
+        return is_settled and history.skimmed_after(self.reductions) > 0
 
     def skim(self, roots: Any) -> bool:
-        """In place of `before_backward` and `after_backward`. Whether the pass was as usual."""
+        """In place of `before_backward` and `after_backward`. Whether the pass was as usual.
+
+        `roots` is None if the loss is known to be finite.
+        """
         replica = self.replica
         if replica.reductions == self.reductions:
             self._usual = 0
@@ -90,7 +94,8 @@ class Model:
         inputs, replica.inputs = replica.inputs, None
         self.reductions, self.step = replica.reductions, replica.recorder.step
         self._update += 1
-        self._losses.note(roots, inputs, self._update, self.step)
+        if roots is not None:
+            self._losses.note(roots, inputs, self._update, self.step)
         if self._is_suspect or not self.reductions % _PROBE_EVERY:
             self._look(inputs, is_reduced=True, begins_update=True)
         return self._usual > 0
