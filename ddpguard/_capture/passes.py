@@ -76,17 +76,22 @@ class Pass:
         try:
             if not self.is_queued:  # old torch runs over the hooks in place, so they stay for now
                 self.is_queued = True
-                autograd.queue_callback(self.before_waiting)
+                autograd.queue_callback(self._before_waiting)
         except Exception as error:
             absorb(error)
 
-    def before_waiting(self) -> None:
+    def _before_waiting(self) -> None:
         self.hooks.clear()
         try:
-            if guard.on and self._note_reductions() and self.review is not None:
-                self.review.while_waiting()
+            if guard.on and self._note_reductions():
+                self.while_waiting()
         except Exception as error:
             absorb(error)
+
+    def while_waiting(self) -> None:
+        """On a CPU the host is about to be idle, so work done here hardly lengthens the step."""
+        if self.review is not None:
+            self.review.while_waiting()
 
     def _note_reductions(self) -> bool:
         """False if one may be complete after all, since the models must keep their order."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from time import monotonic
+import time
 from types import FrameType
 from typing import Any, Tuple
 
@@ -15,10 +15,9 @@ from ddpguard._errors import FindingError
 from ddpguard._record import facts, layout, view
 from ddpguard._record.layout import CALL, CALLS_AT, POSITION, POSITIONS_AT, SLOTS, STATES_AT
 from ddpguard._record.training import Landmark
-from ddpguard._record.view import BLOCKED, extend_digest
 from ddpguard._record.writer import RecordWriter, encode_signature
 
-_CALL_SIZE, _pack_call = CALL.size, CALL.pack_into
+_CALL_SIZE = CALL.size
 _MOST_SUCCESSIONS, _LANDMARKS_KEPT = 4096, 32
 _COUNT, _STEP = layout.COUNT_AT // 8, layout.STEP_AT // 8
 
@@ -34,21 +33,11 @@ def encode(signature: view.Signature) -> Encoded:
 class Stream:
     """This rank's place on one channel."""
 
-    __slots__ = (
-        "channel",
-        "digest",
-        "issuer",
-        "last_work",
-        "number",
-        "position",
-        "position_word",
-        "site",
-    )
+    __slots__ = ("channel", "digest", "issuer", "last_work", "number", "position", "site")
 
     def __init__(self, channel: facts.Channel, number: int) -> None:
         self.channel, self.number = channel, number
         self.position = self.digest = self.site = 0
-        self.position_word = (POSITIONS_AT + number * POSITION.size) // 8
         self.issuer = 0  # the thread that is handing a call to the backend
         self.last_work: Any = None  # only on a queued backend without CUDA
 
@@ -60,34 +49,27 @@ class Ticket:
         "at",
         "device",
         "digest",
-        "fingerprint",
-        "flags",
         "index",
-        "lane",
         "position",
         "recorder",
-        "site",
         "started",
         "state_at",
         "stream",
-        "text",
         "thread",
         "uncertain",
     )
-    # Set by `Recorder.write`:
-    at: float
-    digest: int
-    index: int
-    position: int
-    state_at: int
 
     def __init__(
-        self, recorder: Recorder, stream: Stream, encoded: Encoded, site: int, lane: int, flags: int
+        self, recorder: Recorder, stream: Stream, index: int, digest: int, at: float, thread: int
     ) -> None:
-        self.recorder, self.stream = recorder, stream
-        self.text, self.fingerprint, _ = encoded
-        self.thread = thread = threading.get_ident()
-        self.site, self.lane, self.flags = site, lane or thread, flags
+        self.recorder = recorder
+        self.stream = stream
+        self.index = index
+        self.digest = digest
+        self.at = at
+        self.thread = thread
+        self.position = stream.position
+        self.state_at = STATES_AT + index % SLOTS
         self.device = -1  # its CUDA device on a queued backend
         self.started: Any = None  # a CUDA event, while waits are being timed
         self.uncertain = False  # it may complete without every member
@@ -107,7 +89,7 @@ class Ticket:
         recorder, slot = self.recorder, self.index % SLOTS
         if recorder.count - self.index < SLOTS:
             start, ring = CALLS_AT + slot * _CALL_SIZE, recorder.ring
-            self.at = monotonic()
+            self.at = time.monotonic()
             ring[start : start + 24] = layout.WAIT.pack(self.at, recorder.count, lane)
             if flags:
                 ring[start + layout.FLAGS_OFFSET] |= flags
@@ -122,7 +104,8 @@ class Ticket:
                 guard.mark_opaque(stream.channel.family)
                 return
             stream.position, stream.digest = self.position - 1, self.digest
-            self.recorder.words[stream.position_word] = stream.position
+            at = POSITIONS_AT + stream.number * POSITION.size
+            self.recorder.ring[at : at + 8] = layout.U64.pack(stream.position)
 
 
 class Recorder:
@@ -187,34 +170,25 @@ class Recorder:
             flags |= self._note_exception(error)
         elif guard.verdict is not None and threading.get_ident() in self.main_threads:
             raise FindingError(guard.verdict)
-        ticket = Ticket(self, stream, encoded, site, lane, flags)
-        if ticket.thread not in self.main_threads and not (
+        thread = threading.get_ident()
+        if thread not in self.main_threads and not (
             self.flags & view.IN_BACKWARD or torch_access.autograd.current_task() != -1
         ):
-            ticket.flags |= view.SIDE_THREAD
-        self.floats += encoded[2]
-        self.write(ticket)
-        if guard.status.exit is not None:  # a late exit handler is still making calls
-            guard.status.exit = None
-            guard.post_status()
-        return ticket
-
-    def write(self, ticket: Ticket) -> None:
-        """A finished call's ticket may be written again, for a call that is just the same."""
-        stream, ring, words = ticket.stream, self.ring, self.words
-        ticket.at = now = monotonic()
+            flags |= view.SIDE_THREAD
+        text, fingerprint, floats = encoded
+        self.floats += floats
+        ring, now = self.ring, time.monotonic()
         with self.lock:
-            ticket.index = index = self.count + 1
-            ticket.digest = digest = stream.digest
-            ticket.position = stream.position = position = stream.position + 1
-            stream.digest = extend_digest(digest, ticket.fingerprint)
-            slot, site = index % SLOTS, ticket.site
-            _pack_call(
-                ring,
-                CALLS_AT + slot * _CALL_SIZE,
+            index = self.count + 1
+            digest = stream.digest
+            stream.position = position = stream.position + 1
+            stream.digest = view.extend_digest(digest, fingerprint)
+            slot = index % SLOTS
+            start = CALLS_AT + slot * _CALL_SIZE
+            ring[start : start + _CALL_SIZE] = CALL.pack(
                 now,
                 index,
-                ticket.lane,
+                lane or thread,
                 index,
                 stream.number,
                 site,
@@ -222,17 +196,21 @@ class Recorder:
                 digest,
                 self.step,
                 self.epoch,
-                ticket.flags | self.flags,
-                ticket.text,
+                flags | self.flags,
+                text,
             )
-            ticket.state_at = state_at = STATES_AT + slot
-            ring[state_at] = BLOCKED
+            ring[STATES_AT + slot] = view.BLOCKED
             succession, stream.site = stream.site << 32 | site, site
             if succession not in self._successions:
                 self._note_landmark(succession, stream)
-            words[stream.position_word] = position
-            words[stream.position_word + 1] = words[_COUNT] = self.count = index
-            self.latest = ticket
+            at = POSITIONS_AT + stream.number * 16
+            ring[at : at + 16] = POSITION.pack(position, index)
+            self.words[_COUNT] = self.count = index
+            ticket = self.latest = Ticket(self, stream, index, digest, now, thread)
+        if guard.status.exit is not None:  # a late exit handler is still making calls
+            guard.status.exit = None
+            guard.post_status()
+        return ticket
 
     def _note_landmark(self, succession: int, stream: Stream) -> None:
         """The monitor reads only the latest calls, but calls can be crossed only at a new order."""
@@ -246,7 +224,7 @@ class Recorder:
     def count_wait(self, ticket: Ticket) -> None:
         """A listener's thread may wait all the time, and a GPU's backward pass has its own."""
         if threading.get_ident() in self.main_threads or self.flags & view.IN_BACKWARD:
-            self.waited += monotonic() - ticket.at
+            self.waited += time.monotonic() - ticket.at
 
     def site(self, frame: FrameType | None) -> int:
         return self.sites.number(frame)

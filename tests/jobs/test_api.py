@@ -153,7 +153,7 @@ def test_a_fault_in_the_guard_turns_it_off_and_training_goes_on(jobs):
         model, optimizer = build()
         for i in range(8):
             if rank == 1 and i == 3 and "ddpguard" in sys.modules:
-                sys.modules["ddpguard._capture.recorder"]._pack_call = None
+                sys.modules["ddpguard._capture.recorder"].CALL = None
             dist.all_reduce(step(model, optimizer))
         result(*model.parameters())
         """

@@ -83,10 +83,7 @@ class Model:
         return is_settled and history.skimmed_after(self.reductions) > 0
 
     def skim(self, roots: Any) -> bool:
-        """In place of `before_backward` and `after_backward`. Whether the pass was as usual.
-
-        `roots` is None if the loss is known to be finite.
-        """
+        """In place of `before_backward` and `after_backward`. Whether the pass was as usual."""
         replica = self.replica
         if replica.reductions == self.reductions:
             self._usual = 0
@@ -94,8 +91,7 @@ class Model:
         inputs, replica.inputs = replica.inputs, None
         self.reductions, self.step = replica.reductions, replica.recorder.step
         self._update += 1
-        if roots is not None:
-            self._losses.note(roots, inputs, self._update, self.step)
+        self._losses.note(roots, inputs, self._update, self.step)
         if self._is_suspect or not self.reductions % _PROBE_EVERY:
             self._look(inputs, is_reduced=True, begins_update=True)
         return self._usual > 0
