@@ -55,7 +55,7 @@ test-matrix:
 	  $$venv/bin/pip install --quiet --upgrade pip; \
 	  $$venv/bin/pip install --quiet torch==$${pair#*/} 'numpy<2' pytest pytest-xdist --editable .; \
 	  $$venv/bin/python $(COMPILE); \
-	  $$venv/bin/python -m pytest -q -n 2 -m 'not standin and not packaging'; \
+	  $$venv/bin/python -m pytest -q -n 2 --dist worksteal -m 'not standin and not packaging'; \
 	done
 
 bench: setup
