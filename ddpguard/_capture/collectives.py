@@ -34,7 +34,7 @@ def begin(
     """Record a call on `device`, a torch.device or None."""
     recorder = state.recorder
     index = -1
-    if device is not None and device.type == "cuda" and stream.channel.queued:
+    if stream.channel.queued and device is not None and device.type == "cuda":  # `type` is slow
         index = device.index if device.index is not None else -1
         if index >= 0 and torch_access.torch().cuda.is_initialized():
             if torch_access.is_capturing_graph():  # its replays will go unseen
@@ -60,14 +60,15 @@ def _begin_method(method: signatures.Method, group: Any, args: Any, kwargs: Any)
         return None
     try:
         tensors, device = _operands(method, state, args, kwargs)
-        if device.type == "meta" or (tensors and _is_placeholder(tensors[0])):
+        kind = device.type
+        if kind == "meta" or (tensors and _is_placeholder(tensors[0])):
             return None
         if method.op == "send" or method.op == "recv":
             named = {**dict(zip(method.parameters, args)), **kwargs}
             peer = named.get("dstRank", named.get("srcRank"))
-            stream = state.message_stream(device.type, peer, method.op == "send", named["tag"])
+            stream = state.message_stream(kind, peer, method.op == "send", named["tag"])
         else:
-            stream = state.stream(device.type)
+            stream = state.stream(kind)
         encoded = signatures.of_call(method, tensors, args, kwargs)
     except (AttributeError, IndexError, KeyError, TypeError):
         return _UNREADABLE

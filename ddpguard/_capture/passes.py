@@ -83,14 +83,14 @@ class Pass:
     def _before_waiting(self) -> None:
         self.hooks.clear()
         try:
-            if guard.on and self._note_reductions():
-                self.while_waiting()
+            if guard.on:
+                self.begin_wait()
         except Exception as error:
             absorb(error)
 
-    def while_waiting(self) -> None:
-        """On a CPU the host is about to be idle, so work done here hardly lengthens the step."""
-        if self.review is not None:
+    def begin_wait(self) -> None:
+        """On a CPU the host is about to be idle, so a review here can overlap with the wait."""
+        if self._note_reductions() and self.review is not None:
             self.review.while_waiting()
 
     def _note_reductions(self) -> bool:

@@ -7,20 +7,21 @@ ends the routine, as does the end of a run of reductions; a later review may sta
 
 from __future__ import annotations
 
+from operator import eq
 from threading import get_ident
 from typing import Any
 
 from ddpguard._capture import ddp, torch_access
-from ddpguard._capture.passes import Pass, running
+from ddpguard._capture.passes import INTENT, Pass, running
 from ddpguard._capture.torch_access import autograd, gradient_version
 from ddpguard._capture.training import history, state
 from ddpguard._capture.training.model import Model
-from ddpguard._record.view import DONE
+from ddpguard._record.view import BACKWARD_DUE, DONE
 
 
 class Routine(Pass):
     __slots__ = (
-        "_is_on_host",
+        "_host_stream",
         "_last",
         "_last_untimed",
         "_model",
@@ -37,7 +38,7 @@ class Routine(Pass):
         self.replica, self._model = replica, model
         self._state, self._samplers = known, known.samplers
         is_blocking = replica.stream is not None and not replica.stream.channel.queued
-        self._is_on_host = is_blocking and replica.device_type == "cpu"
+        self._host_stream = replica.stream if is_blocking and replica.device_type == "cpu" else None
         self._last = count + history.skimmed_after(count)
         self._last_untimed = count + history.untimed_after(count)
         self.is_timed = count == self._last_untimed
@@ -57,9 +58,22 @@ class Routine(Pass):
         self.open(roots)
         return True
 
-    def while_waiting(self) -> None:
-        if self._is_on_host and self.tickets:
-            self._skim()
+    def begin_wait(self) -> None:
+        """A full reduction on the host needs none of the care for several models or a device."""
+        replica, recorder, stream = self.replica, self.recorder, self._host_stream
+        wrapper = replica.ddp()
+        is_due = replica.armed and recorder.routine is self
+        if is_due and stream is not None and wrapper is not None:
+            times = wrapper.reducer.get_backward_stats()
+            if not any(map(eq, times, replica.ready_times)):
+                replica.ready_times, replica.armed = times, False
+                replica.reductions += 1
+                recorder.flags &= ~BACKWARD_DUE
+                self.tickets = (recorder.begin(stream, replica.gradients, self.site, self.thread),)
+                recorder.words[INTENT] = 0
+                self._skim()
+                return
+        super().begin_wait()
 
     def end(self) -> None:
         if self._roots is None:  # it was skimmed during its wait

@@ -84,6 +84,32 @@ def test_each_call_is_recorded_at_its_own_line(jobs):
     jobs.run(source, 3).verdict("collective-mismatch", [2])
 
 
+def test_a_reduction_is_recorded_as_in_a_review(jobs):
+    jobs.run_healthy(
+        """
+        start()
+        model, optimizer = build()
+        for _ in range(1030):
+            step(model, optimizer)
+        guard = sys.modules.get("ddpguard._capture.guard")
+        seen = {False: set(), True: set()}
+        for _ in range(128):
+            is_skimmed = guard and guard.guard.recorder.routine is not None
+            step(model, optimizer)
+            if guard:
+                from ddpguard._record.layout import CALL, CALLS_AT, SLOTS
+
+                recorder = guard.guard.recorder
+                at = CALLS_AT + recorder.count % SLOTS * CALL.size
+                _, _, lane, _, channel, site, position, _, number, *rest = CALL.unpack_from(recorder.ring, at)
+                call = (lane, channel, site, position - number, *rest)
+                seen[is_skimmed].add((call, recorder.latest.state, recorder.flags))
+        assert not guard or (len(seen[True]) == 1 and seen[True] == seen[False]), seen
+        result(*model.parameters())
+        """
+    )
+
+
 def test_waits_and_loading_are_timed_as_in_a_review(jobs):
     jobs.run_healthy(
         """
