@@ -68,6 +68,16 @@ class Monitor:
         if self._has_failed and not self._announcer.is_supervised:
             self._scribe.finish(self._attempt, is_named=self._announcer.error is not None)
 
+    def leave(self) -> None:
+        """A rank that came since the last look found the lock taken, and started no monitor.
+
+        Its own thread cannot be left to try again, since set-up may keep the GIL.
+        """
+        with contextlib.suppress(OSError):
+            os.unlink(sidecar.lock_path(self._attempt))
+            if self._admit():
+                sidecar.Sidecar(self._attempt).ensure_running()
+
     def _poll(self, now: float) -> None:
         is_due = now - self._looked_at >= self._period()
         self._looked_at = now if is_due else self._looked_at
@@ -284,12 +294,11 @@ def main(attempt: str) -> None:
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     try:
-        Monitor(attempt).run()
+        monitor = Monitor(attempt)
+        monitor.run()
+        monitor.leave()
     except Exception as error:
         message = (
             f"ddpguard: the monitor failed; training goes on ({type(error).__name__}: {error})\n"
         )
         os.write(2, message.encode(errors="replace"))
-    else:
-        with contextlib.suppress(OSError):
-            os.unlink(sidecar.lock_path(attempt))
