@@ -95,8 +95,11 @@ def test_a_reduction_is_recorded_as_in_a_review(jobs):
         seen = {False: set(), True: set()}
         for _ in range(128):
             is_skimmed = guard and guard.guard.recorder.routine is not None
+            before = model.reducer.get_backward_stats()
             step(model, optimizer)
-            if guard:
+            # Timings that repeat by chance put the record off until the pass has closed.
+            is_tied = any(a == b for a, b in zip(before, model.reducer.get_backward_stats()))
+            if guard and not is_tied:
                 from ddpguard._record.layout import CALL, CALLS_AT, SLOTS
 
                 recorder = guard.guard.recorder
@@ -105,6 +108,34 @@ def test_a_reduction_is_recorded_as_in_a_review(jobs):
                 call = (lane, channel, site, position - number, *rest)
                 seen[is_skimmed].add((call, recorder.latest.state, recorder.flags))
         assert not guard or (len(seen[True]) == 1 and seen[True] == seen[False]), seen
+        result(*model.parameters())
+        """
+    )
+
+
+def test_a_timing_that_repeats_by_chance_only_delays_the_record(jobs):
+    jobs.run_healthy(
+        """
+        from unittest.mock import ANY
+
+        rank = start()
+        model, optimizer = build()
+        for number in range(1036):
+            guard = sys.modules.get("ddpguard._capture.guard")
+            if not guard or rank == 0 or number not in (10, 1030):
+                step(model, optimizer)
+                continue
+            from ddpguard._capture import ddp
+            from ddpguard._record import layout, view
+
+            recorder, (replica,) = guard.guard.recorder, ddp.replicas.values()
+            assert (recorder.routine is None) == (number == 10)
+            replica.ready_times[0], count = ANY, recorder.count
+            step(model, optimizer)
+            at = layout.CALLS_AT + recorder.count % layout.SLOTS * layout.CALL.size
+            assert not recorder.ring[at + layout.FLAGS_OFFSET] & view.IN_BACKWARD
+            assert (recorder.count, recorder.latest.state) == (count + 1, view.DONE)
+            assert guard.guard.status.unused is None
         result(*model.parameters())
         """
     )
