@@ -85,65 +85,63 @@ def test_each_call_is_recorded_at_its_own_line(jobs):
 
 
 def test_a_reduction_is_recorded_as_in_a_review(jobs):
-    jobs.run_healthy(
-        """
+    source = """
+        from ddpguard._capture.guard import guard
+        from ddpguard._record.layout import CALL, CALLS_AT, SLOTS
+
         start()
         model, optimizer = build()
-        for _ in range(1030):
-            step(model, optimizer)
-        guard = sys.modules.get("ddpguard._capture.guard")
-        seen = {False: set(), True: set()}
+        settle_in(model, optimizer)
+        recorder, seen = guard.recorder, {False: set(), True: set()}
         for _ in range(128):
-            is_skimmed = guard and guard.guard.recorder.routine is not None
-            before = model.reducer.get_backward_stats()
+            is_skimmed, before = recorder.routine is not None, model.reducer.get_backward_stats()
             step(model, optimizer)
-            # Timings that repeat by chance put the record off until the pass has closed.
-            is_tied = any(a == b for a, b in zip(before, model.reducer.get_backward_stats()))
-            if guard and not is_tied:
-                from ddpguard._record.layout import CALL, CALLS_AT, SLOTS
-
-                recorder = guard.guard.recorder
-                at = CALLS_AT + recorder.count % SLOTS * CALL.size
-                _, _, lane, _, channel, site, position, _, number, *rest = CALL.unpack_from(recorder.ring, at)
-                call = (lane, channel, site, position - number, *rest)
-                seen[is_skimmed].add((call, recorder.latest.state, recorder.flags))
-        assert not guard or (len(seen[True]) == 1 and seen[True] == seen[False]), seen
-        result(*model.parameters())
-        """
-    )
+            if any(a == b for a, b in zip(before, model.reducer.get_backward_stats())):
+                continue  # the next test's case
+            at = CALLS_AT + recorder.count % SLOTS * CALL.size
+            _, _, lane, _, channel, site, position, _, number, *rest = CALL.unpack_from(recorder.ring, at)
+            call = (lane, channel, site, position - number, *rest)
+            seen[is_skimmed].add((call, recorder.latest.state, recorder.flags))
+        assert len(seen[True]) == 1 and seen[True] == seen[False], seen
+    """
+    jobs.run(source).assert_healthy()
 
 
 def test_a_timing_that_repeats_by_chance_only_delays_the_record(jobs):
-    jobs.run_healthy(
-        """
+    source = """
         from unittest.mock import ANY
+
+        from ddpguard._capture import ddp
+        from ddpguard._capture.guard import guard
+        from ddpguard._record import layout, view
 
         rank = start()
         model, optimizer = build()
-        for number in range(1036):
-            guard = sys.modules.get("ddpguard._capture.guard")
-            if not guard or rank == 0 or number not in (10, 1030):
-                step(model, optimizer)
-                continue
-            from ddpguard._capture import ddp
-            from ddpguard._record import layout, view
+        recorder, (replica,) = guard.recorder, ddp.replicas.values()
 
-            recorder, (replica,) = guard.guard.recorder, ddp.replicas.values()
-            assert (recorder.routine is None) == (number == 10)
-            replica.ready_times[0], count = ANY, recorder.count
+        def step_with_a_tie():
+            count = recorder.count
+            if rank == 1:
+                replica.ready_times[0] = ANY
             step(model, optimizer)
             at = layout.CALLS_AT + recorder.count % layout.SLOTS * layout.CALL.size
-            assert not recorder.ring[at + layout.FLAGS_OFFSET] & view.IN_BACKWARD
+            assert rank == 0 or not recorder.ring[at + layout.FLAGS_OFFSET] & view.IN_BACKWARD
             assert (recorder.count, recorder.latest.state) == (count + 1, view.DONE)
-            assert guard.guard.status.unused is None
-        result(*model.parameters())
-        """
-    )
+            assert guard.status.unused is None
+
+        for _ in range(3):
+            step(model, optimizer)
+        step_with_a_tie()
+        settle_in(model, optimizer)
+        step_with_a_tie()
+    """
+    jobs.run(source).assert_healthy()
 
 
 def test_waits_and_loading_are_timed_as_in_a_review(jobs):
-    jobs.run_healthy(
-        """
+    source = """
+        from ddpguard._capture.training import state
+
         rank = start()
         model, optimizer = build()
 
@@ -152,15 +150,11 @@ def test_waits_and_loading_are_timed_as_in_a_review(jobs):
 
         for _ in torch.utils.data.DataLoader(range(1152), collate_fn=load):
             step(model, optimizer)
-        if "ddpguard._capture.guard" in sys.modules:
-            from ddpguard._capture.training import state
-
-            pace = state.current().stopwatch.paces[-1]
-            assert (pace.reductions, pace.steps) == (1152, 128), pace
-            assert pace.loading >= 0.004 * rank and pace.waited > 0, pace
-        result(*model.parameters())
-        """
-    )
+        pace = state.current().stopwatch.paces[-1]
+        assert (pace.reductions, pace.steps) == (1152, 128), pace
+        assert pace.loading >= 0.004 * rank and pace.waited > 0, pace
+    """
+    jobs.run(source).assert_healthy()
 
 
 def test_a_script_that_begins_to_accumulate_leaves_it(jobs):
