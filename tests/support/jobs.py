@@ -1,6 +1,7 @@
 """Starts real jobs, always with a time limit, and always reaps them."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -31,10 +32,21 @@ from support.prelude import *
 """
 
 
+def _own_ports():
+    """Each worker has its own, below those that any new connection may take before a job binds."""
+    first = 10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 38 * 500
+    return (first + number % 500 for number in itertools.count(os.getpid()))
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    with socket.socket() as server:
-        server.bind(("127.0.0.1", 0))
-        return server.getsockname()[1]
+    for port in itertools.islice(_PORTS, 500):
+        with socket.socket() as server, contextlib.suppress(OSError):
+            server.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError("all of this worker's ports are in use")
 
 
 def wait_until(condition, what):
