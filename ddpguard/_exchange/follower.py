@@ -40,6 +40,11 @@ class Follower(Link):
         if is_urgent:
             self.hurry()
 
+    def close(self, patience: float = 1.0) -> None:
+        if (last := self._summary) is not None:
+            self._summary = dataclasses.replace(last, version=last.version + 1, closed=True)
+        super().close(patience)
+
     def new_events(self) -> list[events.Event]:
         with self._lock:
             news, self._events = self._events, []
@@ -59,18 +64,14 @@ class Follower(Link):
         )
 
     def is_signing_in(self, now: float) -> bool:
-        return (
-            self.lead is None
-            and now - self.started_at < self.patience
-            and "gone" not in self.problem
-        )
+        return self.lead is None and self.is_assembling(now) and "gone" not in self.problem
 
     def was_answered(self, version: int) -> bool:
         return self.lead is not None and self.lead.answered.get(str(self._slot), 0) >= version
 
     def add_to(self, job: view.Job, now: float) -> None:
         """For a verdict of its own, with the leader's host as it was last known."""
-        silence = now - max(self._beat_at or self.started_at, self.awake_since)
+        silence = now - max(self._beat_at or self.set_up_at or self.started_at, self.awake_since)
         patience = 0.0 if "gone" in self.problem else self.patience
         with self._lock:
             self._leader.add_to(job, silence, patience, self.problem)

@@ -14,6 +14,7 @@ from ddpguard._ranks import fold
 from ddpguard._record import facts, view
 
 _MOST_HOSTS, _MESSAGES_KEPT = 1 << 16, 64
+_LATECOMERS_COME_WITHIN = 10.0  # of set-up's end; a host without the guard never comes
 
 
 def _keys_of(lead: Lead) -> list[str]:
@@ -30,6 +31,7 @@ class Leader(Link):
         self.lead = Lead(self.job, 0, self.period)
         self.has_news = False
         self._world_size = world_size
+        self._own_ranks = 0
         self._peers: dict[int, Peer] = {}
         self._values: dict[int, bytes | None] = {}
         self._outbox: list[Message] = []
@@ -43,7 +45,7 @@ class Leader(Link):
 
     def add_to(self, job: view.Job, now: float) -> None:
         with self._lock:
-            self.has_news = False
+            self.has_news, self._own_ranks = False, len(job.ranks)
             for peer in self._peers.values():
                 peer.add_to(
                     job, now - max(peer.heard_at, self.awake_since), self.patience, self.problem
@@ -53,7 +55,7 @@ class Leader(Link):
         everyone = [*job.ranks, *(rank for host in job.silent for rank in host.ranks)]
         set_up = {r.rank for r in everyone if r.status.phase not in (facts.STARTING, facts.SETUP)}
         self.lead.claimed = fold(sorted(set_up))
-        if len(everyone) < self._world_size and now - self.started_at < self.patience:
+        if len(everyone) < self._world_size and self.is_assembling(now):
             job.heard_at, job.is_assembling = min(job.heard_at, self.started_at - 60), True
 
     def answer(self) -> None:
@@ -71,13 +73,14 @@ class Leader(Link):
             )
 
     def all_have_heard(self, now: float) -> bool:
+        """Until then the store must stay up, also for a host that has yet to sign in."""
         with self._lock:
-            present = [
-                p for p in self._peers.values() if p.summary and now - p.heard_at < self.patience
-            ]
-            sent = self.lead.messages + len(self._outbox)
-            deaf = [p for p in present if p.summary and p.summary.heard < sent and not _is_gone(p)]
-            return bool(self.problem) or not (deaf or self._outbox)
+            peers = self._peers.values()
+            present = [p.summary for p in peers if p.summary and now - p.heard_at < self.patience]
+            deaf = [s for s in present if s.heard < self.lead.messages and not s.closed]
+            is_whole = self._own_ranks + sum(len(p.ranks) for p in peers) >= self._world_size
+            is_early = self.set_up_at is not None and now - self.set_up_at < _LATECOMERS_COME_WITHIN
+            return bool(self.problem) or not (deaf or self._outbox or (is_early and not is_whole))
 
     def _turn(self, store: Store) -> None:
         lead = self.lead
@@ -116,9 +119,3 @@ class Leader(Link):
             self.address.lead_key, seal(Lead(self.job, lead.beat + 1, self.period, lead.own, True))
         )
         store.delete(_keys_of(lead))
-
-
-def _is_gone(peer: Peer) -> bool:
-    """With no rank left and no question open, its monitor has ended."""
-    is_asking = peer.summary is not None and peer.summary.asking
-    return not is_asking and all(rank.process == view.GONE for rank in peer.ranks)

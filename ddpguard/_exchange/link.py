@@ -15,6 +15,7 @@ from ddpguard._record import events
 SHORTEST_PERIOD = 0.5
 QUICK_SHARE = 0.2  # of the period, while a rank is held, or a verdict is ripening
 _PATIENCE, _LONGEST_PAUSE = 5.0, 8.0
+_MONITORS_START_WITHIN = 5.0  # of set-up's end; no longer than a rank is held for a verdict
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,10 @@ class Link:
         self.is_quick = False
         self.problem = ""
         self.awake_since = self.started_at = time.monotonic()
+        self.set_up_at: float | None = None
         self._lock = threading.Lock()
         self._wake = threading.Event()
+        self._retry = threading.Event()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
@@ -71,8 +74,22 @@ class Link:
     def hurry(self) -> None:
         self._wake.set()
 
+    def note_set_up(self, now: float) -> None:
+        """The store exists by now, and the last host's monitor may only just be starting."""
+        if self.set_up_at is None:
+            self.set_up_at, self.problem = now, ""
+            self._retry.set()
+            self.hurry()
+
+    def is_assembling(self, now: float) -> bool:
+        """Hosts that have not been heard from may still be on their way."""
+        if self.set_up_at is None:
+            return now - self.started_at < self.patience
+        return now - self.set_up_at < max(self.patience, _MONITORS_START_WITHIN)
+
     def close(self, patience: float = 1.0) -> None:
         self._closed.set()
+        self._retry.set()
         self._wake.set()
         self._thread.join(patience)
 
@@ -85,6 +102,7 @@ class Link:
         store, pause = None, 0.0
         while True:
             self._wake.clear()
+            self._retry.clear()
             is_last = self._closed.is_set()
             try:
                 store = store or self.address.connect()
@@ -101,7 +119,7 @@ class Link:
             if is_last:
                 break
             if pause:  # each new connection costs the store a name lookup, which can be slow
-                self._closed.wait(pause)
+                pause = 0.0 if self._retry.wait(pause) else pause
             else:
                 self._wake.wait(self.period * (QUICK_SHARE if self.is_quick else 1))
         if store is not None:

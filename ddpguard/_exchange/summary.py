@@ -42,6 +42,7 @@ class Summary:
     interrupted: bool = False
     heard: int = 0  # of the leader's messages
     error: Optional[Finding] = None  # which it had to give by itself
+    closed: bool = False  # its monitor has left, and will hear no more
 
 
 @dataclass

@@ -20,7 +20,7 @@ from ddpguard._monitor.member import Member
 from ddpguard._record import events, facts, view
 
 _SHARED = (events.FINDING, events.RECOVERED, events.STOPPING)
-_LOCAL_RANKS_START_WITHIN, _SIGNING_IN_TAKES = 2.0, 3.0
+_LOCAL_RANKS_START_WITHIN = 2.0
 
 
 def _has_agent_store(rank: view.Rank) -> bool:
@@ -118,6 +118,8 @@ class Cluster:
         history = [self._landmarks.calls(*pair) for pair in pairs]
         if link is None:
             return _with_history(job, history)
+        if any(rank.status.phase in (facts.READY, facts.LEFT) for rank in job.ranks):
+            link.note_set_up(now)
         wanted = link.lead.wanted if link.lead else {}
         history = [
             digest.merged(self._digest.history(*pair, wanted), marked)
@@ -125,7 +127,7 @@ class Cluster:
         ]
         is_asking = is_asking or all(rank.process == view.GONE for rank in job.ranks)
         self._summarise(link, job, history, is_asking, now)
-        is_new = now - link.started_at < _SIGNING_IN_TAKES
+        is_new = link.is_assembling(now)
         link.is_quick = is_asking or (is_new and (isinstance(link, Leader) or not link.job))
         whole = _with_history(job, history)
         link.add_to(whole, now)

@@ -27,7 +27,7 @@ from ddpguard._record.tempo import Tempo
 _POLL, _CALM_POLL, _POLL_IN_FLOW = 0.05, 0.25, 0.5
 _LOOK_EVERY, _IDLE_LOOK_EVERY = 0.25, 1.0
 _SUSPENDED_AFTER = 2.0
-_HOSTS_HEAR_WITHIN = 1.0
+_HOSTS_HEAR_WITHIN = 10.0
 _LONGEST_HOLD = 5.0  # of a rank that has asked for a verdict which is not ripe
 _CALLBACK_PATIENCE, _RAISING_PATIENCE = 30.0, 2.0
 

@@ -1,6 +1,7 @@
 """Jobs on several hosts that share nothing but a network."""
 
 import re
+import time
 
 import pytest
 from support.jobs import wait_until
@@ -77,6 +78,42 @@ def test_a_healthy_job_is_quiet(hosts, how):
 def test_a_fault_on_a_host_that_has_only_that_rank(hosts, fault, code):
     jobs = hosts.run(f"rank = start(); dist.barrier()\n{fault}\ndist.barrier()", (1, 1, 1))
     assert_same_verdict(jobs, code, [1], "node1")
+
+
+def test_a_host_whose_monitor_is_slow_to_start_still_hears_the_verdict(hosts):
+    source = """
+        from ddpguard._record import sidecar
+        if os.environ["RANK"] == "2":
+            may_go = f"lambda: os.path.exists({os.path.abspath('go')!r})"
+            pause = f"import time; [time.sleep(0.02) for _ in iter({may_go}, True)];"
+            sidecar._PROGRAM = sidecar._PROGRAM.replace("main(sys", pause + "main(sys")
+        rank = start()
+        dist.barrier()
+        assert rank != 1, "no data"
+        dist.barrier()
+        """
+    jobs = hosts.start(source)
+    jobs[0].wait_for("found [rank-raised]")
+    time.sleep(3)  # a stop that did not wait would have ended the store by now
+    hosts.signal("go")
+    assert_same_verdict([job.wait() for job in jobs], "rank-raised", [1], "no data")
+
+
+def test_a_host_that_came_long_before_the_store_still_hears_the_verdict(hosts):
+    source = """
+        if os.environ["RANK"] == "0":
+            wait_for_file("go")
+        say("arrived")
+        rank = start()
+        dist.barrier()
+        assert rank, "no data"
+        dist.barrier()
+        """
+    jobs = hosts.start(source, (1, 1), "api", env={"LOCAL_WORLD_SIZE": 1})
+    jobs[1].wait_for("arrived")
+    time.sleep(9)  # by now its monitor tries the store only every 8 s
+    hosts.signal("go")
+    assert_same_verdict([job.wait() for job in jobs], "rank-raised", [0], "no data")
 
 
 def test_the_stores_own_rank_raises(hosts):

@@ -3,14 +3,19 @@
 import json
 import random
 import threading
+import time
 import zlib
 
 import pytest
+from support.jobs import wait_until
 from support.records import BARRIER, NOW, found, world
 from support.versions import TORCH
 
 from ddpguard._diagnose import engine
 from ddpguard._exchange import summary
+from ddpguard._exchange.follower import Follower
+from ddpguard._exchange.leader import Leader
+from ddpguard._exchange.link import Address, Message
 from ddpguard._exchange.peer import Peer
 from ddpguard._exchange.store import MOST_BYTES, Store
 from ddpguard._record import view
@@ -62,6 +67,44 @@ def test_a_summary_gives_the_same_verdict_whatever_the_senders_clock():
     assert peer.ranks[0].since(peer.ranks[0].calls[-1].at) == pytest.approx(5)
     assert peer.ranks[2].status.uncaught.at == pytest.approx(5 * NOW - 4)
     assert not peer.hear(summary.unseal(summary.Summary, sealed()), now=6 * NOW)
+
+
+@pytest.fixture
+def links(server):
+    """For ranks 0 and 1, and for rank 2. Neither has started."""
+    address = Address("127.0.0.1", server.port, TORCH)
+    leader, follower = Leader(address, 3), Follower(address, 2)
+    leader.add_to(view.job_of(ranks()[:2]), leader.started_at)
+    follower.publish(summary.Summary(1, NOW, summary.pack(ranks()[2:], True), asking=True), False)
+    return leader, follower
+
+
+def test_hosts_get_time_to_sign_in_from_the_end_of_a_long_set_up(links):
+    leader, follower = links
+    ready = follower.started_at + 600
+    follower.problem = "the store is gone"
+    assert not follower.is_signing_in(ready) and leader.all_have_heard(ready)
+    leader.note_set_up(ready), follower.note_set_up(ready)
+    assert follower.is_signing_in(ready + 4) and not leader.all_have_heard(ready + 9)
+    # The other host runs without the guard.
+    assert not follower.is_signing_in(ready + 6) and leader.all_have_heard(ready + 11)
+
+
+def test_the_leader_waits_neither_for_a_host_that_has_heard_nor_for_one_that_has_left(links):
+    leader, follower = links
+    now = time.monotonic()  # it stands still, so that no wait ends by running out
+    leader.note_set_up(now)
+    leader.send(Message())
+    leader.start(), follower.start()
+    try:
+        wait_until(lambda: leader.all_have_heard(now), "the follower to hear")
+        assert follower.heard == 1
+        follower.close(60)
+        leader.send(Message())
+        wait_until(lambda: leader.all_have_heard(now), "the leader to see it leave")
+        assert (follower.heard, leader.lead.messages) == (1, 2)
+    finally:
+        leader.close(), follower.close()
 
 
 @pytest.mark.parametrize(
