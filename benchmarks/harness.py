@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -12,6 +11,9 @@ from pathlib import Path
 
 import psutil
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.ports import free_port
+
 WORKLOAD = Path(__file__).with_name("workload.py")
 RANKS = 1 if os.environ.get("BENCH_GPU") else 2
 VARIANTS = {
@@ -20,11 +22,6 @@ VARIANTS = {
     "guarded": {"BENCH_GUARD": "1"},
     "DETAIL": {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"},
 }
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def _numbers(lines):

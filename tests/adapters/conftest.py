@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.jobs import free_port
+from support.ports import free_port
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

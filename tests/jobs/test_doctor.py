@@ -1,7 +1,8 @@
 import json
 import sys
 
-from support.jobs import DDPGUARD, free_port
+from support.jobs import DDPGUARD
+from support.ports import free_port
 
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -2,7 +2,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.jobs import DDPGUARD, free_port
+from support.jobs import DDPGUARD
+from support.ports import free_port
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -6,7 +6,8 @@ import sys
 import time
 
 import pytest
-from support.jobs import Jobs, free_port
+from support.jobs import Jobs
+from support.ports import free_port
 
 from ddpguard._record import folders
 

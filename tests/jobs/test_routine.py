@@ -87,7 +87,7 @@ def test_each_call_is_recorded_at_its_own_line(jobs):
 def test_a_reduction_is_recorded_as_in_a_review(jobs):
     source = """
         from ddpguard._capture.guard import guard
-        from ddpguard._record.layout import CALL, CALLS_AT, SLOTS
+        from ddpguard._record.layout import CALL
 
         start()
         model, optimizer = build()
@@ -98,8 +98,7 @@ def test_a_reduction_is_recorded_as_in_a_review(jobs):
             step(model, optimizer)
             if any(a == b for a, b in zip(before, model.reducer.get_backward_stats())):
                 continue  # the next test's case
-            at = CALLS_AT + recorder.count % SLOTS * CALL.size
-            _, _, lane, _, channel, site, position, _, number, *rest = CALL.unpack_from(recorder.ring, at)
+            _, _, lane, _, channel, site, position, _, number, *rest = CALL.unpack_from(recorder.ring, latest_call_at(recorder))
             call = (lane, channel, site, position - number, *rest)
             seen[is_skimmed].add((call, recorder.latest.state, recorder.flags))
         assert len(seen[True]) == 1 and seen[True] == seen[False], seen
@@ -124,8 +123,7 @@ def test_a_timing_that_repeats_by_chance_only_delays_the_record(jobs):
             if rank == 1:
                 replica.ready_times[0] = ANY
             step(model, optimizer)
-            at = layout.CALLS_AT + recorder.count % layout.SLOTS * layout.CALL.size
-            assert rank == 0 or not recorder.ring[at + layout.FLAGS_OFFSET] & view.IN_BACKWARD
+            assert rank == 0 or not recorder.ring[latest_call_at(recorder) + layout.FLAGS_OFFSET] & view.IN_BACKWARD
             assert (recorder.count, recorder.latest.state) == (count + 1, view.DONE)
             assert guard.status.unused is None
 

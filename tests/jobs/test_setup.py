@@ -3,7 +3,7 @@
 import socket
 
 import pytest
-from support.jobs import free_port
+from support.ports import free_port
 from support.versions import needs_torch
 
 INIT = """

@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.jobs import DDPGUARD, free_port
+from support.jobs import DDPGUARD
+from support.ports import free_port
 from support.versions import TORCH
 
 pytestmark = pytest.mark.standin

@@ -1,12 +1,10 @@
 """Starts real jobs, always with a time limit, and always reaps them."""
 
 import contextlib
-import itertools
 import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
@@ -17,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from ddpguard._cli import report
+from support.ports import free_port
 
 SUPPORT = Path(__file__).parent
 DDPGUARD = [sys.executable, "-m", "ddpguard"]
@@ -30,23 +29,6 @@ from torch import nn
 from support.prelude import *
 # test
 """
-
-
-def _own_ports():
-    """Each worker has its own, below those that any new connection may take before a job binds."""
-    first = 10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 38 * 500
-    return (first + number % 500 for number in itertools.count(os.getpid()))
-
-
-_PORTS = _own_ports()
-
-
-def free_port():
-    for port in itertools.islice(_PORTS, 500):
-        with socket.socket() as server, contextlib.suppress(OSError):
-            server.bind(("127.0.0.1", port))
-            return port
-    raise RuntimeError("all of this worker's ports are in use")
 
 
 def wait_until(condition, what):

@@ -50,6 +50,12 @@ def settle_in(model, optimizer):
     assert state.current().recorder.routine is not None
 
 
+def latest_call_at(recorder):
+    from ddpguard._record import layout
+
+    return layout.CALLS_AT + recorder.count % layout.SLOTS * layout.CALL.size
+
+
 def say(text):
     os.write(1, f"{text}\n".encode())
 
