@@ -53,7 +53,9 @@ class Job:
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
             "PYTHONPATH": os.pathsep.join(
-                filter(None, [str(SUPPORT.parent), os.getenv("PYTHONPATH")])
+                filter(
+                    None, [str(SUPPORT.parent), str(SUPPORT / "startup"), os.getenv("PYTHONPATH")]
+                )
             ),
             **(env or {}),
         }

@@ -3,6 +3,7 @@
 usage: launcher.py '[{"RANK": 0}, ...]' SCRIPT
 """
 
+import atexit
 import contextlib
 import gc
 import json
@@ -21,6 +22,7 @@ with open(script) as file, contextlib.suppress(ImportError):
 
 gc.freeze()
 gc.enable()
+atexit.unregister(gc.freeze)  # what the script makes is torn down as in any job
 children = []
 for environment in environments:
     pid = os.fork()
