@@ -175,13 +175,15 @@ def test_the_stores_host_is_lost(hosts):
 
 def test_an_elastic_restart_starts_afresh_and_leaves_no_old_keys(hosts):
     source = """
+        from pathlib import Path
         rank, attempt = int(os.environ["RANK"]), os.environ["TORCHELASTIC_RESTART_COUNT"]
         store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), 2, False, wait_for_workers=False)
         start(store=dist.PrefixStore(attempt, store), rank=rank, world_size=2)
         dist.barrier()
         if attempt == "0" and rank == 1:
             dist.broadcast(torch.ones(1), 0)
-        time.sleep(2 * int(attempt))
+        while attempt == "1" and not any('"joined"' in f.read_text() for f in Path().glob("ddpguard-runs/*/attempt-2/events.jsonl")):
+            time.sleep(0.02)
         dist.barrier()
         if hasattr(store, "list_keys") and rank == 0:
             say(f"jobs in the store: {len({key.split('/')[1] for key in store.list_keys() if key.startswith('ddpguard/')} - {'lead'})}")
