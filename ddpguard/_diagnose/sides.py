@@ -27,9 +27,8 @@ def _agreement(sides: list[Side]) -> str:
     if call.position == 1:
         return f"this is the first call on {group}"
     step = words.step_of(call)
-    return f"the ranks agreed on {call.position - 1} calls on {group}" + (
-        step and f", up to {step}"
-    )
+    calls = "1 call" if call.position == 2 else f"{call.position - 1} calls"
+    return f"the ranks agreed on {calls} on {group}" + (step and f", up to {step}")
 
 
 def finding_about(
