@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ddpguard._capture import completion, ddp, routine, torch_access
+from ddpguard._capture import completion, ddp, torch_access
 from ddpguard._capture.guard import absorb, guard, safely
 from ddpguard._capture.passes import Armed, Pass
 from ddpguard._capture.patching import patch_everywhere
@@ -18,8 +18,6 @@ from ddpguard._record.view import BACKWARD_DUE
 def _begin(recorder: Recorder, roots: Any) -> tuple[Pass | None, Review | None]:
     is_nested = autograd.current_task() != -1
     review = None if is_nested else Review(training.current(), roots)
-    if not is_nested:
-        recorder.routine = None
     if not recorder.flags & BACKWARD_DUE:
         if not ddp.replicas and not is_nested:
             recorder.count_step(0)  # without DDP, each backward pass is a step
@@ -31,7 +29,7 @@ def _begin(recorder: Recorder, roots: Any) -> tuple[Pass | None, Review | None]:
             armed.append((replica, gradient_version(first)))
     if not armed:
         return None, review
-    this = Pass(recorder, armed, review)
+    this = Pass(recorder, armed)
     this.open(roots)
     return this, review
 
@@ -41,18 +39,13 @@ def _wrap_backward(original: Any) -> Any:
         recorder, this, review = guard.recorder, None, None
         try:
             if recorder is not None:
-                roots, usual = args[0] if args else kwargs.get("tensors"), recorder.routine
-                if usual is not None and usual.admits(roots):
-                    this = usual
-                else:
-                    this, review = _begin(recorder, roots)
+                this, review = _begin(recorder, args[0] if args else kwargs.get("tensors"))
         except Exception as error:
             absorb(error)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
             if this is not None:
-                this.recorder.routine = None
                 safely(this.close)()
                 if this.tickets:
                     completion.fail(this.tickets, error)
@@ -62,7 +55,6 @@ def _wrap_backward(original: Any) -> Any:
                 this.end()
             if review is not None and guard.on:
                 review.close()
-                routine.start_if_due()
         except Exception as error:
             absorb(error)
         return result

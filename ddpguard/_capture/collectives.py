@@ -5,19 +5,17 @@ from __future__ import annotations
 import functools
 import sys
 import threading
-import time
 import weakref
 from typing import Any, Sequence
 
 from ddpguard._capture import completion, devices, groups, signatures, torch_access
-from ddpguard._capture.guard import absorb, guard, safely
+from ddpguard._capture.guard import guard, safely
 from ddpguard._capture.patching import patch
 from ddpguard._capture.recorder import Encoded, Stream, Ticket
 from ddpguard._record import view
 
 _works: dict[int, tuple[Any, Sequence[Ticket]]] = {}
 _UNREADABLE = object()  # most likely torch is about to refuse these arguments
-_MOST_SHORTCUTS, _AT_ONCE = 256, 0.01
 _work_classes: set[type] = set()
 muted: set[int] = set()  # threads whose calls stand in for ones that the guard does not see
 
@@ -130,71 +128,6 @@ def _issued(ticket: Ticket, state: groups.GroupState, work: Any, started: Any) -
             ticket.stream.last_work = work
 
 
-def _wrap_all_reduce(general: Any, original: Any) -> Any:
-    """A shorter way for a call on a host-blocking backend whose operands were seen before.
-
-    It is the one call that scripts make often enough for microseconds to count.
-    """
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        recorder = guard.recorder
-        try:
-            (tensor,), options = args
-            key = (type(tensor), tensor.dtype, tensor.shape, tensor.device, hash(options.reduceOp))
-            state = recorder.groups[id(self)]  # type: ignore[union-attr]
-            stream, encoded = state.shortcuts[key]
-        except (AttributeError, KeyError, TypeError, ValueError):
-            stream = None
-        if (
-            stream is None
-            or recorder is None
-            or stream.issuer
-            or kwargs
-            or muted
-            or state.batch is not None
-        ):
-            work = general(self, *args, **kwargs)
-            _add_shortcut(self, args, work)
-            return work
-        try:
-            ticket = recorder.begin(stream, encoded, recorder.sites.number(sys._getframe(1)))
-        except Exception as error:
-            absorb(error)
-            return original(self, *args)
-        stream.issuer = ticket.thread
-        try:
-            work = original(self, *args)
-        except BaseException as error:
-            completion.fail([ticket], error, issuing=True)
-            raise
-        finally:
-            stream.issuer = 0
-        recorder.ring[ticket.state_at] = view.OPEN
-        _works[id(work)] = weakref.ref(work, functools.partial(_works.pop, id(work))), (ticket,)
-        return work
-
-    return call
-
-
-@safely
-def _add_shortcut(group: Any, args: Any, work: Any) -> None:
-    tickets = _works.get(id(work), (None, ()))[1]
-    state = guard.recorder and guard.recorder.groups.get(id(group))
-    if not tickets or not state or tickets[0].stream.channel.queued or len(args) != 2:
-        return
-    tensors, options = args
-    if (
-        type(tensors) is list
-        and len(tensors) == 1
-        and hasattr(options, "reduceOp")
-        and len(state.shortcuts) < _MOST_SHORTCUTS
-    ):
-        tensor = tensors[0]
-        key = (type(tensor), tensor.dtype, tensor.shape, tensor.device, hash(options.reduceOp))
-        encoded = signatures.of_call(signatures.METHODS["allreduce"], tensors, args, {})
-        state.shortcuts[key] = tickets[0].stream, encoded
-
-
 def _wrap_method(method: signatures.Method, original: Any) -> Any:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         begun = _begin_method(method, self, args, kwargs)
@@ -215,7 +148,7 @@ def _wrap_method(method: signatures.Method, original: Any) -> Any:
         _issued(ticket, state, work, started)
         return work
 
-    return _wrap_all_reduce(call, original) if method.op == "all_reduce" else call
+    return call
 
 
 @safely
@@ -277,29 +210,15 @@ def _wrap_wait(original: Any) -> Any:
         if entry is None:
             return original(self, *args, **kwargs)
         tickets = entry[1]
-        ticket, started = tickets[0], None
-        recorder = ticket.recorder
-        # Nearly always the wait follows its call at once, and then only the state changes.
-        is_plain = recorder.latest is ticket and not (
-            args or kwargs or ticket.stream.channel.queued
-        )
-        if is_plain and time.monotonic() - ticket.at < _AT_ONCE:
-            recorder.ring[ticket.state_at] = view.BLOCKED
-        else:
-            begin_wait(tickets, any(args) or any(kwargs.values()))
-            started = completion.start_marker(ticket) if ticket.device >= 0 else None
+        begin_wait(tickets, any(args) or any(kwargs.values()))
+        started = completion.start_marker(tickets[0]) if tickets[0].device >= 0 else None
         try:
             result = original(self, *args, **kwargs)
         except BaseException as error:
             _works[id(self)] = entry  # after a time limit of its own, it may be awaited again
             completion.fail(tickets, error)
             raise
-        if is_plain and recorder.latest is ticket:
-            recorder.ring[ticket.state_at] = view.DONE
-            if ticket.thread in recorder.main_threads:
-                recorder.waited += time.monotonic() - ticket.at
-        else:
-            completion.settle(tickets, self, started)
+        completion.settle(tickets, self, started)
         return result
 
     return wait

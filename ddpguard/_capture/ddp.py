@@ -56,7 +56,7 @@ class Replica:
 
 replicas: dict[int, Replica] = {}  # by reducer, oldest first
 on_new: list[Callable[[Replica], object]] = []
-on_forward: list[Callable[[Replica], None]] = []  # in a routine, only while it is timed
+on_forward: list[Callable[[Replica], None]] = []
 
 
 def _replica(reducer: Any, ddp: Any = None) -> Replica | None:
@@ -228,10 +228,9 @@ def _begin_rebuild(reducer: Any) -> Ticket | None:
         return None
     inputs = torch_access.forward_arguments(sys._getframe(2))
     if inputs is not None:
-        replica.inputs, routine = inputs, replica.recorder.routine
-        if routine is None or routine.is_timed or routine.replica is not replica:
-            for callback in on_forward:
-                callback(replica)
+        replica.inputs = inputs
+        for callback in on_forward:
+            callback(replica)
     if replica.buckets_settled or not replica.reductions:
         return None
     replica.buckets_settled = True

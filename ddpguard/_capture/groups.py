@@ -12,7 +12,7 @@ from typing import Any, Callable
 from ddpguard._capture import completion, sites, torch_access
 from ddpguard._capture.guard import guard, safely
 from ddpguard._capture.patching import patch
-from ddpguard._capture.recorder import Encoded, Recorder, Stream, Ticket, encode
+from ddpguard._capture.recorder import Recorder, Stream, Ticket, encode
 from ddpguard._ranks import fold
 from ddpguard._record import facts, view
 
@@ -39,7 +39,6 @@ class GroupState:
         self.batch: list[Ticket] | None = None  # calls that will be handed over together
         self.checked_device = False
         self.reference: Any = None
-        self.shortcuts: dict[tuple[object, ...], tuple[Stream, Encoded]] = {}
         self.collectives: dict[str, Stream | None] = {}
         self._messages: dict[tuple[object, ...], Stream | None] = {}
 

@@ -1,8 +1,7 @@
 """Records the wait for DDP's gradients, and notices a backward pass that leaves some out.
 
 The reducer waits in a callback at the end of the backward pass. The guard queues its own callback
-ahead of that one, and reads from the reducer's timings which parameters have become ready. What can
-is left to that callback, while the gradients are under way.
+ahead of that one, and reads from the reducer's timings which parameters have become ready.
 """
 
 from __future__ import annotations
@@ -16,7 +15,6 @@ from ddpguard._capture import collectives, completion, ddp, sites, torch_access
 from ddpguard._capture.guard import absorb, guard
 from ddpguard._capture.recorder import Recorder, Ticket
 from ddpguard._capture.torch_access import autograd, gradient_version
-from ddpguard._capture.training.review import Review
 from ddpguard._record import facts, layout, view
 from ddpguard._record.view import IN_BACKWARD
 
@@ -38,27 +36,25 @@ class Pass:
         "is_outermost",
         "is_queued",
         "recorder",
-        "review",
         "site",
         "thread",
         "tickets",
     )
 
-    def __init__(self, recorder: Recorder, armed: list[Armed], review: Review | None) -> None:
-        self.recorder, self.armed, self.review = recorder, armed, review
+    def __init__(self, recorder: Recorder, armed: list[Armed]) -> None:
+        self.recorder, self.armed = recorder, armed
         self.thread, self.is_outermost = get_ident(), not running
         self.site = self.calls_before = 0
         self.tickets: tuple[Ticket, ...] = ()
-        self.hooks: dict[int, Any] = {}
+        self.hooks: list[Any] = []
         self.is_queued = False
 
     def open(self, roots: Any) -> None:
         """Two calls below the wrapper of `backward`."""
         recorder = self.recorder
         self.site = running[0].site if running else recorder.sites.number(sys._getframe(3))
-        self.calls_before, self.tickets, self.is_queued = recorder.count, (), False
-        self.hooks[0] = self._queue
-        autograd.hook_roots(roots, self.hooks)
+        self.calls_before = recorder.count
+        self.hooks = autograd.hook_roots(roots, self._queue)
         stream = None if running else self.armed[0][0].stream
         if stream is not None:
             recorder.flags |= IN_BACKWARD
@@ -74,27 +70,21 @@ class Pass:
 
     def _queue(self, _: Any) -> None:
         try:
-            if not self.is_queued:  # old torch runs over the hooks in place, so they stay for now
+            if not self.is_queued:  # each root has the hook
                 self.is_queued = True
                 autograd.queue_callback(self._before_waiting)
         except Exception as error:
             absorb(error)
 
     def _before_waiting(self) -> None:
-        self.hooks.clear()
         try:
             if guard.on:
-                self.begin_wait()
+                self._note_reductions()
         except Exception as error:
             absorb(error)
 
-    def begin_wait(self) -> None:
-        """On a CPU the host is about to be idle, so a review here can overlap with the wait."""
-        if self._note_reductions() and self.review is not None:
-            self.review.while_waiting()
-
-    def _note_reductions(self) -> bool:
-        """False if one may be complete after all, since the models must keep their order."""
+    def _note_reductions(self) -> None:
+        """Record the reductions in order, up to the first that may or may not be complete."""
         for replica, version in self.armed:
             reducer = _reducer(replica)
             if reducer is None:
@@ -103,8 +93,7 @@ class Pass:
             if not any(map(operator.eq, times, replica.ready_times)):
                 self._reduced(replica, times)
             elif _was_reached(replica, times, version):
-                return False
-        return True
+                return
 
     def _reduced(self, replica: ddp.Replica, times: list[int]) -> None:
         recorder = self.recorder
@@ -128,7 +117,8 @@ class Pass:
     def close(self) -> None:
         """Also after an exception."""
         running.remove(self)
-        self.hooks.clear()
+        for hook in self.hooks:
+            hook.remove()
         if self.is_outermost:
             self.recorder.flags &= ~IN_BACKWARD
             self.recorder.words[INTENT] = 0

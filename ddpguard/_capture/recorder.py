@@ -123,7 +123,6 @@ class Recorder:
         self.adapter_counts = False  # a framework says what the step is
         self.flags = 0  # given to every call
         self.latest: Ticket | None = None
-        self.routine: Any = None  # while most backward passes need no review
         self.groups: dict[int, Any] = {}
         self.floats = 0  # in all of the script's own calls
         self.waited = 0.0  # seconds that the training thread has been held in calls

@@ -146,7 +146,7 @@ def hide_from_compiler(dynamo: Any) -> None:
 class Autograd:
     """What every backward pass needs of the engine, looked up once."""
 
-    __slots__ = ("_carrier", "current_task", "queue_callback", "tensor")
+    __slots__ = ("current_task", "queue_callback", "tensor")
 
     def __init__(self) -> None:
         self.current_task: Callable[[], int] = lambda: -1  # outside a backward pass, or unknown
@@ -157,18 +157,19 @@ class Autograd:
         self.tensor = module.Tensor
         self.current_task = getattr(module._C, "_current_graph_task_id", self.current_task)
         self.queue_callback = module.autograd.Variable._execution_engine.queue_callback
-        self._carrier = module.empty(0, device="cpu")
 
-    def hook_roots(self, roots: Any, hooks: dict[int, Any]) -> None:
-        """As `Tensor.register_hook`, less its costly handle. Emptying `hooks` removes them."""
+    def hook_roots(self, roots: Any, hook: Callable[[Any], None]) -> list[Any]:
+        """Have `hook` called as a backward pass from `roots` begins, and return the handles."""
         compiler = sys.modules.get("torch._dynamo.compiled_autograd")
         if compiler is not None and getattr(compiler, "compiled_autograd_enabled", False):
-            return
-        for root in roots if isinstance(roots, (list, tuple)) else (roots,):
-            node = getattr(root, "grad_fn", None)
-            if node is not None:
-                self._carrier._backward_hooks = hooks
-                node._register_hook_dict(self._carrier)
+            return []
+        listed = roots if isinstance(roots, (list, tuple)) else (roots,)
+        with torch()._C.DisableTorchFunction():  # a subclass must not see the guard's hook
+            return [
+                self.tensor.register_hook(root, hook)
+                for root in listed
+                if getattr(root, "grad_fn", None) is not None
+            ]
 
 
 autograd = Autograd()

@@ -14,9 +14,8 @@ from ddpguard._capture.training import state as training
 from ddpguard._finding import ERROR, Finding
 from ddpguard._record import events, layout, view
 from ddpguard._record.sidecar import Sidecar
-from ddpguard._record.tempo import Tempo
 
-_PERIOD, _PERIOD_IN_MOTION, _PERIOD_IN_FLOW = 0.2, 0.4, 0.7
+_PERIOD, _PERIOD_IN_MOTION = 0.2, 0.4
 _QUIET_AFTER, _STACKS_EVERY, _SUSPENDED_AFTER = 0.3, 1.0, 2.0
 
 
@@ -31,7 +30,7 @@ class Watcher:
         self._beating, self._delivering = threading.RLock(), threading.Lock()
         self._callbacks: threading.Thread | None = None
         self._awake_since = self._beat_at = self._stacks_at = time.monotonic()
-        self._tempo, self._abandoned_at = Tempo(self._awake_since), -1
+        self._moved_at, self._calls, self._abandoned_at = self._awake_since, 0, -1
         self._other_threads = True
         self._period = _PERIOD
 
@@ -54,22 +53,18 @@ class Watcher:
     def _tick(self) -> None:
         completion.queues.poll()
         training.post(self._recorder)
-        tempo, latest, now = self._tempo, self._recorder.latest, time.monotonic()
-        if latest is not None:
-            tempo.note(latest.index, self._recorder.step, latest.at, now)
-        if completion.queues.is_used:  # queued calls are seen to end only here
-            self._period = _PERIOD
-        elif tempo.is_in_flow and not guard.callbacks:  # a stop waits until those have heard why
-            self._period = _PERIOD_IN_FLOW
-        else:
-            self._period = _PERIOD_IN_MOTION if tempo.has_moved else _PERIOD
-        is_quiet = now - tempo.moved_at >= _QUIET_AFTER and not tempo.is_in_flow
-        # A job in full flow needs no proof of a deadlock, so it is spared the look at its threads.
+        now, has_moved = time.monotonic(), self._recorder.count != self._calls
+        if has_moved:
+            self._moved_at, self._calls = now, self._recorder.count
+        # Each waking takes the GIL from the script, but queued calls are seen to end only here.
+        self._period = _PERIOD_IN_MOTION if has_moved and not completion.queues.is_used else _PERIOD
+        is_quiet = now - self._moved_at >= _QUIET_AFTER
+        # A job that is making calls needs no proof of a deadlock, so its threads are not read.
         self._other_threads = not is_quiet or threads.others_could_call(
             {this.thread for this in list(passes.running) if this.is_waiting},
             set(groups.backend_threads),
         )
-        is_outdated = self._stacks_at <= tempo.moved_at or now - self._stacks_at > _STACKS_EVERY
+        is_outdated = self._stacks_at <= self._moved_at or now - self._stacks_at > _STACKS_EVERY
         if is_quiet and is_outdated:
             self._post_stacks()
             self._clear_abandoned_waits()
@@ -80,7 +75,7 @@ class Watcher:
                 guard.post_status()
         self.beat()
         self.deliver()
-        self.monitor.revive(is_needed=not (tempo.has_moved or tempo.is_in_flow))
+        self.monitor.revive(is_needed=not has_moved)
 
     def _clear_abandoned_waits(self) -> None:
         """An exception from a signal handler can leave a call marked as blocked."""

@@ -21,14 +21,14 @@ _MOST_CALLS, _LASTING_IS_NEWS_FOR = 96, 10.0
 _NO_SITE = facts.Site()
 
 
-def is_amiss(rank: view.Rank, usual_wait: float = 0.0) -> bool:
+def is_amiss(rank: view.Rank) -> bool:
     if rank.process != view.RUNNING or rank.status.phase != facts.READY or endings.has_left(rank):
         return True
     failed = any(call.state == view.FAILED for call in rank.calls)
     return (
         failed
         or rank.status.exit is not None
-        or any(rank.since(c.at) > max(0.2, usual_wait) for c in waited_calls(rank))
+        or any(rank.since(c.at) > 0.2 for c in waited_calls(rank))
     )
 
 

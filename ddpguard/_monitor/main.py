@@ -7,7 +7,6 @@ import os
 import select
 import signal
 import time
-from typing import Callable
 
 from ddpguard._diagnose import disagreements, endings, engine, whereabouts
 from ddpguard._diagnose.verdict import Verdict
@@ -17,14 +16,12 @@ from ddpguard._finding import Finding
 from ddpguard._monitor import stopping, surroundings
 from ddpguard._monitor.announcer import Announcer
 from ddpguard._monitor.cluster import Cluster
-from ddpguard._monitor.flow import GLANCE_DEPTH, Flow
 from ddpguard._monitor.member import Member
 from ddpguard._monitor.scribe import Scribe
 from ddpguard._record import events, facts, layout, processes, sidecar, view
 from ddpguard._record.reader import RECENT_CALLS, record_stems
-from ddpguard._record.tempo import Tempo
 
-_POLL, _CALM_POLL, _POLL_IN_FLOW = 0.05, 0.25, 0.5
+_POLL, _POLL_IN_MOTION = 0.05, 0.25
 _LOOK_EVERY, _IDLE_LOOK_EVERY = 0.25, 1.0
 _SUSPENDED_AFTER = 2.0
 _HOSTS_HEAR_WITHIN = 10.0
@@ -43,12 +40,11 @@ class Monitor:
         self._stopped: set[Member] = set()
         self._unreadable: set[str] = set()
         self._looked_at = self._polled_at = time.monotonic()
-        self._tempo = Tempo(self._looked_at)
-        self._flow = Flow(self._tempo)
+        self._moved_at, self._calls, self._has_moved = self._looked_at, 0, False
         self._deep_totals: list[int] = []
         self._asked_at: float | None = None
         self._is_urgent = True
-        self._is_done = self._has_failed = self._slept_well = False
+        self._is_done = self._has_failed = False
         self._hopeless: set[str] = set()  # channels on which even a deep look found no cause
 
     def run(self) -> None:
@@ -79,50 +75,33 @@ class Monitor:
                 sidecar.Sidecar(self._attempt).ensure_running()
 
     def _poll(self, now: float) -> None:
-        is_due = now - self._looked_at >= self._period()
-        self._looked_at = now if is_due else self._looked_at
-        must_look = self._is_urgent or self._cluster.has_news
-        must_look = must_look or (is_due and not self._is_routine(now))
-        if must_look or not self._slept_well:
-            must_look |= self._admit() | self._notice_ends(now)
+        is_due = now - self._looked_at >= self._period(now)
+        must_look = self._admit() | self._notice_ends(now)
+        must_look = must_look or is_due or self._is_urgent or self._cluster.has_news
         tickets = {member: ticket for member in self._members.values() if (ticket := member.ticket)}
         if must_look or tickets:
             self._looked_at = now
             self._step(tickets)
 
     def _rest(self) -> None:
-        """Each waking takes a core from the job, so one in full flow gets fewer."""
+        """Sleep until the next poll. Each waking takes a core, so a job in motion gets fewer."""
         files = [member.pidfd for member in self._members.values()]
-        is_flowing = self._tempo.has_moved or self._flow.is_settled
-        is_calm = is_flowing and not self._is_urgent
         has_all = None not in files and not any(m.end for m in self._members.values())
-        if is_calm and has_all and not self._cluster.is_active:
+        if self._has_moved and has_all and not (self._is_urgent or self._cluster.is_active):
             poller = select.poll()
             for file in filter(None, files):
                 poller.register(file, select.POLLIN)  # the end of a process cuts the rest short
-            is_settled = self._flow.is_settled
-            seconds = _POLL_IN_FLOW if is_settled and self._tempo.is_in_flow else _CALM_POLL
-            self._slept_well = not poller.poll(seconds * 1000) and is_settled
+            poller.poll(_POLL_IN_MOTION * 1000)
         else:
-            self._slept_well = False
             time.sleep(_POLL)
 
-    def _is_routine(self, now: float) -> bool:
-        if not self._flow.allows_a_glance(now) or self._cluster.is_active:
-            return False
-        ranks = self._read(lambda member: member.reader.glance(now, GLANCE_DEPTH))
-        return self._flow.is_routine(ranks)
-
-    def _period(self) -> float:
-        """While every rank is moving, only a silent mismatch could be found; that can wait."""
-        latest = [member.reader.progress() for member in self._members.values()]
-        now = time.monotonic()
-        if latest:
-            indices, steps, times = zip(*latest)
-            self._tempo.note(sum(indices), max(steps), max(times), now)
-        is_moving = now - self._tempo.moved_at < 0.1
+    def _period(self, now: float) -> float:
+        """Return the time between looks. While ranks are moving, only a silent fault can show."""
+        calls = sum(member.reader.get(layout.COUNT_AT) for member in self._members.values())
+        self._has_moved, self._calls = calls != self._calls, calls
+        self._moved_at = now if self._has_moved else self._moved_at
         idle = _IDLE_LOOK_EVERY / 2 if self._cluster.is_active else _IDLE_LOOK_EVERY
-        return idle if is_moving else _LOOK_EVERY
+        return idle if now - self._moved_at < 0.1 else _LOOK_EVERY
 
     def _admit(self) -> bool:
         known = len(self._members)
@@ -141,18 +120,14 @@ class Monitor:
             self._announcer.emit(end)
         return bool(ends)
 
-    def _read(self, read: Callable[[Member], view.Rank]) -> list[view.Rank]:
+    def _look(self, depth: int) -> view.Job:
         ranks = []
         for stem, member in sorted(self._members.items()):
             try:
-                ranks.append(read(member))
+                ranks.append(member.look(depth))
             except RunFolderError:
                 self._unreadable.add(stem)
                 del self._members[stem]
-        return ranks
-
-    def _look(self, depth: int) -> view.Job:
-        ranks = self._read(lambda member: member.look(depth))
         job = view.job_of(ranks, self._announcer.is_interrupted)
         job.shm_free = surroundings.free_shared_memory()
         return job
@@ -175,7 +150,7 @@ class Monitor:
             self._deep_totals = [rank.total_calls for rank in local.ranks]
             local = self._look(layout.SLOTS)
         now = time.monotonic()
-        is_awaited_elsewhere = self._cluster.is_active and now - self._tempo.moved_at > 0.5
+        is_awaited_elsewhere = self._cluster.is_active and now - self._moved_at > 0.5
         if is_awaited_elsewhere or any(map(_has_waited, local.ranks)):
             self._surroundings.add_to(local, now)
         return local, self._cluster.widen(local, list(self._members.values()), is_asking, now)
@@ -205,8 +180,6 @@ class Monitor:
         fault = next((verdict for verdict in verdicts if verdict.is_error), None)
         if fault is None and (verdicts or cluster.is_active):
             self._hopeless |= set(disagreements.out_of_step(local)) if self._deep_totals else set()
-        is_troubled = any(v.is_error or v.passing or not v.ripe for v in verdicts)
-        self._flow.note_look(local.ranks, is_troubled or job.interrupted, now)
         announcer.log.format = job.settings.log_format
         is_healthy = not any(map(endings.has_failed, job.ranks)) and not job.interrupted
         announcer.announce(verdicts, now, is_healthy)

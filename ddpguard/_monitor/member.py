@@ -20,7 +20,7 @@ STALE_AFTER, _DUMP_EVERY, _DUMP_ANSWERS_WITHIN = 1.0, 5.0, 2.0
 
 
 def shows_life(rank: view.Rank) -> bool:
-    """The heartbeat is slow while calls are in flow, and those also vouch for the rank."""
+    """Return whether the rank has had a heartbeat, or made a call, within the last second."""
     return rank.now - max([rank.heartbeat, *(call.at for call in rank.calls[-1:])]) < STALE_AFTER
 
 

@@ -13,7 +13,6 @@ U64 = struct.Struct("<Q")
 
 COUNT_AT = 16  # calls written so far
 STEP_AT = 24
-PROGRESS = struct.Struct("<QQ")  # those two
 CHECK_WANTED_AT = 32  # the rank raises it to ask for a verdict now...
 CHECK_DONE_AT = 40  # ...and the monitor copies it here when it has given one
 DELIVERED_AT = 48  # bytes of the events file that the rank has acted on

@@ -115,11 +115,6 @@ class RecordReader:
     def put(self, offset: int, value: int) -> None:
         os.pwrite(self._ring, layout.U64.pack(value), offset)
 
-    def progress(self) -> tuple[int, int, float]:
-        """The calls so far, the step, and the time of the latest call."""
-        index, step = layout.PROGRESS.unpack(self._bytes(layout.COUNT_AT, layout.PROGRESS.size))
-        return index, step, layout.WAIT.unpack_from(self._row(index))[0]
-
     def _row(self, index: int) -> bytes:
         size = layout.CALL.size
         return self._bytes(layout.CALLS_AT + index % layout.SLOTS * size, size)
@@ -169,8 +164,12 @@ class RecordReader:
                 self._groups += [note.group] if note.group else []
                 self._models += [note.model] if note.model else []
 
-    def glance(self, now: float | None, depth: int) -> view.Rank:
-        """As `read`, less what only explains a wait or an end: positions, sections and stacks."""
+    def read(self, now: float | None = None, depth: int = RECENT_CALLS) -> view.Rank:
+        """The rank as of `now`, or as of its last heartbeat, with `depth` of its latest calls.
+
+        The order of the reads matters: waits are read after the pulse and before the positions,
+        so a rank that moves meanwhile looks less stuck than it is, never more.
+        """
         pulse, status = self.pulse(), self.status()
         total = self.get(layout.COUNT_AT)
         states = self._bytes(layout.STATES_AT, layout.SLOTS)
@@ -190,15 +189,6 @@ class RecordReader:
         )
         with contextlib.suppress(RunFolderError):
             rank.training = self._board(layout.TRAINING_BOARD, Training) or rank.training
-        return rank
-
-    def read(self, now: float | None = None, depth: int = RECENT_CALLS) -> view.Rank:
-        """The rank as of `now`, or as of its last heartbeat, with `depth` of its latest calls.
-
-        The order of the reads matters: waits are read after the pulse and before the positions,
-        so a rank that moves meanwhile looks less stuck than it is, never more.
-        """
-        rank = self.glance(now, depth)
         backward = layout.BACKWARD.unpack(self._bytes(layout.BACKWARD_AT, layout.BACKWARD.size))
         self._read_notes()
         table = self._positions()

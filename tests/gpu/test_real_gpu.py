@@ -241,7 +241,7 @@ def test_silent_failures_on_nccl(jobs):
     assert "came in with the input" in job.output
 
 
-def test_a_nan_during_the_routine_on_nccl(jobs):
+def test_a_nan_late_in_the_job_on_nccl(jobs):
     jobs.run(
         NCCL
         + """

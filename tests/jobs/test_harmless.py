@@ -116,9 +116,6 @@ def test_a_fault_at_any_point_of_any_hook(jobs):
 
         ddpguard._record.sidecar._PROGRAM = ""  # hundreds of monitors would take minutes
 
-        # The routine begins in time to be broken too.
-        ddpguard._capture.training.model.Model.is_in_routine = property(lambda m: m.reductions == 3)
-
         nets = {
             (str(path), line)
             for path in pathlib.Path(state.__file__).parent.rglob("*.py")

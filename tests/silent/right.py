@@ -131,13 +131,13 @@ def each_rank_adds_its_own_weight_noise_and_takes_it_off(rank):
     train_with_weight_noise(*build(), DATA)
 
 
-def weight_noise_that_begins_during_the_routine(rank):
+def weight_noise_that_begins_late_in_the_job(rank):
     model, optimizer = build()
     settle_in(model, optimizer)
     train_with_weight_noise(model, optimizer, torch.randn(12 * 510, 4))
 
 
-def one_rank_leaves_the_routine_and_rank_0_takes_averaged_weights(rank):
+def one_rank_skips_a_late_step_and_rank_0_takes_averaged_weights(rank):
     model, optimizer = build()
     settle_in(model, optimizer)
     (model(torch.randn(4, 4)).sum() / float(rank != 1)).backward()  # this step is skipped

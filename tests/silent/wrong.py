@@ -243,7 +243,7 @@ def nan_born_in_backward(rank):
         optimizer.step()
 
 
-def nan_in_an_input_during_the_routine(rank):
+def nan_in_an_input_late_in_the_job(rank):
     """non-finite | 1 | step 34 | input 0 held NaN"""
     model, optimizer = build()
     settle_in(model, optimizer)
@@ -253,7 +253,7 @@ def nan_in_an_input_during_the_routine(rank):
         train(model, optimizer, batch)
 
 
-def changed_near_the_end_of_the_routine(rank):
+def changed_near_the_end_of_a_long_job(rank):
     """replicas-diverged | 2 | between steps 24 and 43"""
     model, optimizer = build()
     settle_in(model, optimizer)
@@ -264,7 +264,7 @@ def changed_near_the_end_of_the_routine(rank):
     return model
 
 
-def head_added_during_the_routine(rank):
+def head_added_late_in_the_job(rank):
     """replicas-diverged | 0 1 2 | DDP does not own | head.weight"""
     model, optimizer = build()
     settle_in(model, optimizer)
@@ -276,7 +276,7 @@ def head_added_during_the_routine(rank):
         train(lambda batch: head(model(batch)), optimizer, torch.randn(4, 4))
 
 
-def epoch_stuck_during_the_routine_with_a_dropped_batch(rank):
+def epoch_stuck_late_in_the_job_with_a_dropped_batch(rank):
     """sampler-epoch-stuck | 0 1 2 | set_epoch"""
     model, optimizer = build()
     settle_in(model, optimizer)

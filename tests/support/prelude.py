@@ -40,14 +40,13 @@ def step(model, optimizer):
 
 
 def settle_in(model, optimizer):
-    """After these 30 steps the guard skims backward passes, as it would after 1,030."""
+    """Take 30 steps, after which the guard samples as seldom as it does after 1,030."""
     from ddpguard._capture.training import state
 
     for number in range(30):
         for each in state.current().models.values() if number == 20 else ():
             each.reductions = each.replica.reductions = 1020
         step(model, optimizer)
-    assert state.current().recorder.routine is not None
 
 
 def latest_call_at(recorder):

@@ -21,7 +21,7 @@ def reader(recorder, tmp_path):
     opened.close()
 
 
-def test_a_glance_has_every_unfinished_call_also_once_the_ring_has_wrapped(recorder, reader):
+def test_a_shallow_read_has_every_unfinished_call_also_once_the_ring_has_wrapped(recorder, reader):
     stream = recorder.stream(facts.Channel("0|0-1|gloo", "0", "0-1", "gloo", False))
     rng, total, call = random.Random(0), layout.SLOTS + 500, encode(view.Signature("barrier"))
     states = rng.choices((view.DONE, view.OPEN, *UNFINISHED), (200, 1, 1, 1, 1), k=total)
@@ -29,7 +29,7 @@ def test_a_glance_has_every_unfinished_call_also_once_the_ring_has_wrapped(recor
         recorder.begin(stream, call, 0).mark(state)
     kept = list(enumerate(states, 1))[1 - layout.SLOTS :]
     expected = [(index, state) for index, state in kept if state in UNFINISHED or index > total - 4]
-    assert [(call.index, call.state) for call in reader.glance(0.0, 4).calls] == expected
+    assert [(call.index, call.state) for call in reader.read(0.0, 4).calls] == expected
 
 
 def test_a_board_is_read_once_it_is_written_and_again_when_it_changes(recorder, reader):
@@ -37,4 +37,4 @@ def test_a_board_is_read_once_it_is_written_and_again_when_it_changes(recorder, 
     for serial in (1, 2, 3):
         recorder.writer.post(layout.TRAINING_BOARD, Training(serial=serial))
         recorder.writer.post(layout.STACKS_BOARD, facts.Stacks(float(serial)))
-        assert (reader.glance(0.0, 4).training.serial, reader.read().stacks.at) == (serial, serial)
+        assert (reader.read(0.0, 4).training.serial, reader.read().stacks.at) == (serial, serial)

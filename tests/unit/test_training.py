@@ -9,7 +9,7 @@ import torch
 
 from ddpguard._capture import torch_access
 from ddpguard._capture.training import fingerprints, nesting
-from ddpguard._capture.training.history import History, is_due, skimmed_after, untimed_after
+from ddpguard._capture.training.history import History, is_due
 from ddpguard._capture.training.pace import Stopwatch
 from ddpguard._capture.training.readings import Readings
 
@@ -80,29 +80,6 @@ def test_histories_of_ranks_seen_at_different_moments_overlap(lag):
     shared = sorted(set(ahead.items) & set(behind.items))
     assert len(ahead.items) == 29 and shared[0] == 1
     assert shared[-2] > 100_000 - 2 * lag - 1000
-
-
-def reviewed(limit):
-    """The reductions that get a full review, in a job that skims all it may."""
-    count = 1
-    while count <= limit:
-        yield count
-        count += 1 + skimmed_after(count)
-
-
-def test_no_sample_is_skimmed_and_most_other_passes_are():
-    counts = set(reviewed(20_000))
-    assert set(filter(is_due, range(1, 20_000))) <= counts and len(counts) < 1600
-
-
-def test_untimed_steps_count_for_a_run_but_not_for_its_waits():
-    recorder = SimpleNamespace(waited=0.0, spans=None)
-    stopwatch, previous = Stopwatch(recorder, Readings(), lambda _: None), 0
-    for count in (n for n in range(1, 1281) if n <= 1024 or not untimed_after(n) or n % 128 == 0):
-        recorder.waited, previous = 0.01 * (count - previous), count
-        stopwatch.after_reduction(count, count, -1)
-    found = [(pace.reductions, pace.steps, pace.waited) for pace in stopwatch.paces[-3:]]
-    assert found == [(1024, 128, 0.01), (1152, 128, 0.01), (1280, 128, 0.01)]
 
 
 def test_on_a_gpu_the_wait_is_read_from_events_once_they_are_complete(monkeypatch):

@@ -9,7 +9,6 @@ T = TypeVar("T")
 _INTERVALS = ((8, 1), (256, 16), (1024, 64))  # up to a count, one sample in so many
 _LAST_INTERVAL = 256
 RUN, TIMED = 128, 16  # of each run of reductions, the last few are timed; any sample ends one
-_REVIEWED = 3  # at the end of each run; it takes as many to notice that a script now accumulates
 
 
 def is_due(count: int) -> bool:
@@ -17,16 +16,6 @@ def is_due(count: int) -> bool:
         if count <= limit:
             return count % interval == 0
     return count % _LAST_INTERVAL == 0
-
-
-def skimmed_after(count: int) -> int:
-    """How many of the next reductions need no review."""
-    return max(0, RUN - _REVIEWED - count % RUN) if count >= _INTERVALS[-1][0] else 0
-
-
-def untimed_after(count: int) -> int:
-    """How many of the steps up to the next reductions need not be timed."""
-    return max(0, RUN - TIMED - count % RUN)
 
 
 class History(Generic[T]):

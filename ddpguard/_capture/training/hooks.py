@@ -13,7 +13,6 @@ from ddpguard._capture.patching import before, patch
 from ddpguard._capture.training import state
 from ddpguard._capture.training.optimizers import optimizers
 from ddpguard._record.training import Load
-from ddpguard._record.view import BACKWARD_DUE
 
 
 def _before_forward(replica: ddp.Replica) -> None:
@@ -39,8 +38,6 @@ _refused: list[str] = []
 @safely
 def _before_new_parameters(optimizer: Any, *_: Any, **__: Any) -> None:
     optimizers.add(optimizer)
-    if guard.recorder is not None:  # new parameters need a sample before their first update
-        guard.recorder.routine = None
 
 
 def _note_load(what: str) -> None:
@@ -92,9 +89,6 @@ def _wrap_fetch(original: Any) -> Any:
     def fetch(self: Any) -> Any:
         recorder = guard.recorder
         if recorder is None:
-            return original(self)
-        routine = recorder.routine
-        if routine is not None and not routine.is_timed and not recorder.flags & BACKWARD_DUE:
             return original(self)
         began = monotonic()
         batch = original(self)

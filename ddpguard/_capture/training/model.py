@@ -20,9 +20,7 @@ from ddpguard._record.training import Feed, Sample, Weights
 
 _EXTRA_CHECKS = 8  # for non-finite weights, between two samples
 _LONG_ALONE, _MOST_UNOWNED_SETS = 16, 3
-_ALIKE_FOR_A_ROUTINE, _PROBE_EVERY = 16, 8  # passes
 _SMALL, _PROBED = 1 << 16, 64  # elements
-_UNREAD = object()
 
 
 class Model:
@@ -43,7 +41,6 @@ class Model:
         self._after: object = None
         self._position = self._update = self._alone = self._checks = 0
         self._bypassed = self._unsynced = self._floats = self._probed_at = 0
-        self._usual = 0  # passes in a row that were each one update, with DDP's own reduction
         self._open = ""  # how the update so far went without a reduction, if it did
         self._probed: list[Any] = []
         self._probe: Any = None
@@ -68,34 +65,6 @@ class Model:
         is_dropped = not self.replica.reductions and self.parameters[0]() is not None
         return is_dropped or self.replica.ddp() is not None
 
-    @property
-    def is_held_up(self) -> bool:
-        """In its own reduction, on the host. A hook may yet make calls, or update the weights."""
-        replica = self.replica
-        is_plain = replica.device_type == "cpu" and not replica.python_hook
-        return is_plain and replica.reductions != self.reductions
-
-    @property
-    def is_in_routine(self) -> bool:
-        has_habit = self._usual >= _ALIKE_FOR_A_ROUTINE and not (self._bypassed or self._unsynced)
-        awaits_a_fetch = self.sampled is not None and self.sampled.step == self.step
-        is_settled = has_habit and not awaits_a_fetch and not self._losses.bad
-        return is_settled and history.skimmed_after(self.reductions) > 0
-
-    def skim(self, roots: Any) -> bool:
-        """In place of `before_backward` and `after_backward`. Whether the pass was as usual."""
-        replica = self.replica
-        if replica.reductions == self.reductions:
-            self._usual = 0
-            return False
-        inputs, replica.inputs = replica.inputs, None
-        self.reductions, self.step = replica.reductions, replica.recorder.step
-        self._update += 1
-        self._losses.note(roots, inputs, self._update, self.step)
-        if self._is_suspect or not self.reductions % _PROBE_EVERY:
-            self._look(inputs, is_reduced=True, begins_update=True)
-        return self._usual > 0
-
     def before_backward(self) -> bool:
         """Whether to look at this pass."""
         replica = self.replica
@@ -113,29 +82,18 @@ class Model:
             self._position = self._calls()
         return True
 
-    @property
-    def drops_gradients(self) -> bool:
-        """A script that had dropped them will do so again, unless it accumulates."""
-        return self._before is None and self._update > 1
-
-    def read_gradients(self) -> None:
-        """Once a reduction has ended, since that changes them."""
-        self._after = self._gradients()
-
     def after_backward(self, roots: Any) -> bool:
         """Whether it ends in a reduction."""
         replica, before = self.replica, self._before
         is_reduced = replica.reductions != self.reductions
-        gradients = _UNREAD if is_reduced else self._gradients()
+        gradients = self._gradients()
         if not is_reduced and gradients == before:
             return False
         inputs, replica.inputs = replica.inputs, None
-        begins_update = before is None or self._after not in (before, _UNREAD)
+        begins_update = before is None or self._after != before
         if begins_update:
             self._begin_update()
         self._after, self.reductions = gradients, replica.reductions
-        is_usual = is_reduced and begins_update and not replica.python_hook
-        self._usual = self._usual + 1 if is_usual else 0
         if is_reduced:
             is_local = replica.python_hook and self._calls() == self._position
             self._is_shared_by_hand |= is_local  # the hook has a scheme of its own
@@ -195,7 +153,7 @@ class Model:
         self._probed = [fingerprints.spread(t.detach(), _PROBED) for t in dense[:1] + dense[-1:]]
 
     def _suspect(self) -> None:
-        self._is_suspect, self._usual = self._track.record.spoilt is None, 0
+        self._is_suspect = self._track.record.spoilt is None
         self._on_change(False)
 
     def _tensors(self) -> list[Any]:

@@ -43,10 +43,7 @@ class Stopwatch:
             self._between, self._ended_at = spent - self._recorder.waited - self.loading, None
 
     def after_reduction(self, reductions: int, step: int, device: int) -> None:
-        """`device` is the GPU on which the waits are to be timed, or -1 for the host.
-
-        It may come ahead of the reduction's wait, which then counts for the next step.
-        """
+        """`device` is the GPU on which the waits are to be timed, or -1 for the host."""
         recorder, now = self._recorder, time.monotonic()
         if reductions == self._reductions + 1:  # or the sums are of several steps
             self._steps.append((recorder.waited, self.loading, self._between))

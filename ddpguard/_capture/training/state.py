@@ -73,7 +73,6 @@ class State:
         living_last = sorted(others, key=lambda item: item[1].is_followed)
         self.models = dict([*living_last, (replica, model)][-_MOST_MODELS:])
         self._optimizer_changes, self._scans = -1, 0
-        replica.recorder.routine = None
         self.samplers.start_over()
         self._began_at = time.monotonic()  # most faults show in a model's first steps
 

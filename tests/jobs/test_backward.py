@@ -1,6 +1,4 @@
-"""A long job, whose backward passes are skimmed, is guarded as well as a short one."""
-
-import pytest
+"""Backward passes of many shapes are recorded, and left as they are."""
 
 
 def test_a_job_that_changes_its_habits_stays_quiet_and_unchanged(jobs):
@@ -49,17 +47,12 @@ def test_a_job_that_changes_its_habits_stays_quiet_and_unchanged(jobs):
         def trains_another_model():
             step(*build())
 
-        def lacks_a_routine():
-            guard = sys.modules.get("ddpguard._capture.guard")
-            return guard and guard.guard.recorder.routine is None
-
         for habit in (
             lets_go_of_batch_and_loss, accumulates, has_a_pass_of_its_own_in_between,
             reduces_in_a_nested_pass, trains_in_another_thread, has_uneven_inputs, trains_another_model,
         ):
-            for _ in range(1030 if habit is lets_go_of_batch_and_loss else 128):
+            for _ in range(20):
                 step(model, optimizer)
-            assert not lacks_a_routine(), habit
             habit()
         result(*model.parameters())
         """
@@ -70,7 +63,6 @@ def test_each_call_is_recorded_at_its_own_line(jobs):
     source = """
         rank = start()
         model, optimizer = build()
-        settle_in(model, optimizer)
         for number in range(12):
             if (rank, number) == (2, 11):
                 dist.all_reduce(torch.ones(1))
@@ -82,28 +74,6 @@ def test_each_call_is_recorded_at_its_own_line(jobs):
                 loss.backward()  # here
     """
     jobs.run(source, 3).verdict("collective-mismatch", [2])
-
-
-def test_a_reduction_is_recorded_as_in_a_review(jobs):
-    source = """
-        from ddpguard._capture.guard import guard
-        from ddpguard._record.layout import CALL
-
-        start()
-        model, optimizer = build()
-        settle_in(model, optimizer)
-        recorder, seen = guard.recorder, {False: set(), True: set()}
-        for _ in range(128):
-            is_skimmed, before = recorder.routine is not None, model.reducer.get_backward_stats()
-            step(model, optimizer)
-            if any(a == b for a, b in zip(before, model.reducer.get_backward_stats())):
-                continue  # the next test's case
-            _, _, lane, _, channel, site, position, _, number, *rest = CALL.unpack_from(recorder.ring, latest_call_at(recorder))
-            call = (lane, channel, site, position - number, *rest)
-            seen[is_skimmed].add((call, recorder.latest.state, recorder.flags))
-        assert len(seen[True]) == 1 and seen[True] == seen[False], seen
-    """
-    jobs.run(source).assert_healthy()
 
 
 def test_a_timing_that_repeats_by_chance_only_delays_the_record(jobs):
@@ -130,13 +100,11 @@ def test_a_timing_that_repeats_by_chance_only_delays_the_record(jobs):
         for _ in range(3):
             step(model, optimizer)
         step_with_a_tie()
-        settle_in(model, optimizer)
-        step_with_a_tie()
     """
     jobs.run(source).assert_healthy()
 
 
-def test_waits_and_loading_are_timed_as_in_a_review(jobs):
+def test_waits_and_loading_are_timed_late_in_a_job(jobs):
     source = """
         from ddpguard._capture.training import state
 
@@ -144,7 +112,7 @@ def test_waits_and_loading_are_timed_as_in_a_review(jobs):
         model, optimizer = build()
 
         def load(indices):
-            time.sleep(0.004 * rank if indices[0] > 1130 else 0)
+            time.sleep(0.004 * rank if indices[0] > 1024 else 0)
 
         for _ in torch.utils.data.DataLoader(range(1152), collate_fn=load):
             step(model, optimizer)
@@ -155,7 +123,7 @@ def test_waits_and_loading_are_timed_as_in_a_review(jobs):
     jobs.run(source).assert_healthy()
 
 
-def test_a_script_that_begins_to_accumulate_leaves_it(jobs):
+def test_a_script_that_begins_to_accumulate_stays_quiet(jobs):
     jobs.run_healthy(
         """
         start()
@@ -165,29 +133,6 @@ def test_a_script_that_begins_to_accumulate_leaves_it(jobs):
                 optimizer.step()
                 optimizer.zero_grad(set_to_none=False)
             model(torch.randn(4, 4)).sum().mul(0.001).backward()
-            guard = sys.modules.get("ddpguard._capture.guard")
-            if guard and number in (1039, 1159):
-                assert (guard.guard.recorder.routine is None) == (number == 1159), number
         result(*model.parameters())
         """
     )
-
-
-FAULTS = {
-    "collective-mismatch": "dist.all_reduce(torch.ones(1)) if rank == 2 else None  # here",
-    "unused-parameters": "if rank == 2: model.module[2].forward = lambda x: x",
-    "rank-died": "os.kill(os.getpid(), signal.SIGKILL) if rank == 2 else None",
-}
-
-
-@pytest.mark.parametrize("code", FAULTS)
-def test_a_fault_is_found(jobs, code):
-    source = f"""
-        rank = start()
-        model, optimizer = build()
-        settle_in(model, optimizer)
-        {FAULTS[code]}
-        while True:
-            step(model, optimizer)
-    """
-    jobs.run(source, 3).verdict(code, [2])
