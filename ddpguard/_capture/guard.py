@@ -20,13 +20,18 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_CHECK_PATIENCE = 8.0
+_CHECK_PATIENCE, _MOST_UNCHECKED = 8.0, 32
 CALLBACK_PATIENCE = 30.0
 
 
 def warn(message: str) -> None:
     with contextlib.suppress(OSError):
         os.write(2, f"ddpguard: {message}\n".encode(errors="replace"))
+
+
+def describe_fault(error: BaseException) -> str:
+    """Return the type and message of an exception, even if its own `__str__` raises."""
+    return traceback.format_exception_only(type(error), error)[-1].strip()[:200]
 
 
 class Guard:
@@ -52,13 +57,20 @@ class Guard:
         if not self.on:
             return
         self.on = False
-        self.status.off = f"{type(error).__name__}: {error}"[:300]
+        self.status.off = describe_fault(error)
         recorder, self.recorder = self.recorder, None
         if recorder:
             with contextlib.suppress(Exception):
                 brief = facts.Status(self.status.phase, self.status.settings, off=self.status.off)
                 recorder.writer.post(layout.STATUS_BOARD, brief)
         warn(f"the guard turned itself off in this process; training goes on ({self.status.off})")
+
+    def note_unchecked(self, what: str) -> None:
+        """Have the report list something that the guard does not check in this process."""
+        unchecked = self.status.unchecked
+        if what not in unchecked and len(unchecked) < _MOST_UNCHECKED:
+            unchecked.append(what)
+            self.post_status()
 
     def mark_opaque(self, family: str) -> None:
         opaque = self.status.opaque
@@ -109,14 +121,19 @@ class Guard:
 guard = Guard()
 
 
-def absorb(error: Exception) -> None:
-    """A fault of the guard's turns it off. Exceptions that are meant for the script go on."""
+def raise_if_meant_for_script(error: Exception) -> None:
+    """Raise a verdict, or what the script's signal handler raised inside one of the hooks."""
     if isinstance(error, FindingError):
         raise error
     if came_from_signal_handler(error):
         with contextlib.suppress(OSError, ValueError):
             guard.mark_opaque("*")  # a call may be on record that will now never be made
         raise error
+
+
+def absorb(error: Exception) -> None:
+    """Turn the guard off after a fault of its own."""
+    raise_if_meant_for_script(error)
     guard.turn_off(error)
 
 

@@ -306,6 +306,7 @@ class Status:
     rendezvous: Optional[Rendezvous] = None
     devices: Devices = field(default_factory=Devices)
     off: str = ""  # why the guard turned itself off
+    unchecked: List[str] = field(default_factory=list)  # sentences for the report
     opaque: List[str] = field(default_factory=list)  # channel families with unseen calls, or "*"
     handling: Optional[Raised] = None  # in flight during the latest call that had one
     failure: Optional[Raised] = None  # of the latest call that failed
