@@ -6,7 +6,8 @@ import importlib
 from types import ModuleType
 from typing import Callable
 
-from ddpguard._capture.guard import guard, safely
+from ddpguard._capture.failsafe import Check
+from ddpguard._capture.guard import guard
 from ddpguard._imports import when_imported
 
 _FOLLOWERS = {
@@ -23,18 +24,18 @@ _FOLLOWERS = {
 _followed: set[str] = set()
 
 
-def _follower(helper: str, function: str) -> Callable[[ModuleType], None]:
+def _follower(name: str, helper: str, function: str) -> Callable[[ModuleType], None]:
     def follow_module(module: ModuleType) -> None:
         getattr(importlib.import_module(f"{__package__}.{helper}"), function)(module)
 
-    return safely(follow_module)
+    return Check(f"the adapter for {name}")(follow_module)
 
 
 def follow() -> None:
     for name, follower in _FOLLOWERS.items():
         if guard.on and name not in _followed:
             _followed.add(name)
-            when_imported(name, _follower(*follower))
+            when_imported(name, _follower(name, *follower))
 
 
 def require(extra: str, *candidates: str) -> list[ModuleType]:

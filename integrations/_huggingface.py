@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from ddpguard._capture import context
-from ddpguard._capture.guard import safely
+from ddpguard._capture.failsafe import Check
 from ddpguard._capture.patching import before, patch
 from ddpguard._record.facts import LoopEnd
 
@@ -30,9 +30,10 @@ _STOPPED = LoopEnd(
     "a callback set control.should_training_stop",
     "set it on every rank: decide from a value that all ranks share",
 )
+_ADAPTER = Check("the adapter for Accelerate and transformers")
 
 
-@safely
+@_ADAPTER
 def _before_epoch(_: Any, epoch: Any = None) -> None:
     context.set_epoch(epoch)
 
@@ -49,7 +50,7 @@ def follow_accelerate(loaders: ModuleType) -> None:
         patch(getattr(loaders, name, object), "set_epoch", before(_before_epoch))
 
 
-@safely
+@_ADAPTER
 def _before_event(_: Any, event: str, __: Any, state: Any, control: Any, **___: Any) -> None:
     if event == "on_step_begin":
         context.set_progress(state.global_step + 1, int(state.epoch or 0))

@@ -8,7 +8,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from ddpguard._capture import context, sites
-from ddpguard._capture.guard import safely
+from ddpguard._capture.failsafe import Check
 from ddpguard._capture.patching import before, patch
 from ddpguard._record.facts import Frame, LoopEnd, Role
 
@@ -38,6 +38,7 @@ _logged_at: dict[str, tuple[Frame, ...]] = {}
 _synced: set[str] = set()
 _modules: weakref.WeakSet[Any] = weakref.WeakSet()
 _metric_names: dict[int, tuple[weakref.ref[Any], str]] = {}
+_ADAPTER = Check("the adapter for Lightning")
 
 
 def _logged(frame: FrameType) -> Role:
@@ -69,7 +70,7 @@ def _monitoring(frame: FrameType) -> Role:
     return Role(f"{name}(monitor={monitor!r})", _MONITOR_FIX) if monitor else Role(name)
 
 
-@safely
+@_ADAPTER
 def _before_log(_: Any, fx: str = "", name: str = "", *__: Any, **options: Any) -> None:
     if name not in _logged_at and len(_logged_at) < 1000:
         _logged_at[name] = tuple(frame for frame in sites.here().frames if frame.user)[:1]
@@ -78,7 +79,7 @@ def _before_log(_: Any, fx: str = "", name: str = "", *__: Any, **options: Any) 
         context.set_roster(_SYNCED, _synced, _LOG_FIX)
 
 
-@safely
+@_ADAPTER
 def _note_progress(trainer: Any, hook: str, has_run: bool) -> None:
     loop = trainer.fit_loop.epoch_loop
     if hook == "on_train_batch_start" and not has_run:

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from ddpguard._capture import context
-from ddpguard._capture.guard import safely
+from ddpguard._capture.failsafe import Check
 from ddpguard._capture.patching import before, patch
 
 _LOSS_FIX = "return the same loss keys on every rank; without targets, use `prediction.sum() * 0`"
@@ -14,15 +14,16 @@ _BRANCH_FIX = (
     "it averages across ranks, so call it before any branch on the data, also where a batch "
     "has no targets"
 )
+_ADAPTER = Check("the adapter for mmengine")
 
 
-@safely
+@_ADAPTER
 def _before_hook(runner: Any, fn_name: str = "", **_: Any) -> None:
     if fn_name == "before_train_iter":
         context.set_progress(runner.iter + 1, runner.epoch)
 
 
-@safely
+@_ADAPTER
 def _before_parsing(_: Any, losses: Any = None) -> None:
     if isinstance(losses, dict):
         context.set_roster("loss key", losses, _LOSS_FIX, warns=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ddpguard._capture import launch, signals
-from ddpguard._capture.guard import guard, warn
+from ddpguard._capture.guard import guard
 from ddpguard._capture.recorder import Recorder
 from ddpguard._capture.watcher import Watcher
 from ddpguard._record import facts, folders, layout, processes, registry, supervision
@@ -17,7 +17,7 @@ def _lineage(supervisor: supervision.Supervisor | None) -> list[str]:
     if supervisor is None and "TORCHELASTIC_RUN_ID" in os.environ:
         agent = processes.identify(os.getppid())
         owners += [agent] if agent else []
-    return [f"{owner.pid}-{owner.started}" for owner in owners]
+    return [f"{processes.namespace('pid')}-{owner.pid}-{owner.started}" for owner in owners]
 
 
 def _create(identity: facts.Identity, key: str, folder: str | None, root: str) -> Recorder:
@@ -49,16 +49,9 @@ def open_record(rendezvous: facts.Rendezvous | None = None) -> Recorder:
             return recorder
         close_record()
     supervisor = supervision.current()
-    root = supervisor.root if supervisor else os.path.abspath(folders.DEFAULT_ROOT)
-    try:
-        recorder = _create(identity, key, folder, root)
-    except OSError as error:
-        guard.recorder = None
-        fallback = folders.local_folder("runs")
-        recorder = _create(identity, key + " local", None, fallback)
-        if launch.as_number(os.environ.get("LOCAL_RANK"), identity.rank) == 0:
-            reason = error.strerror or error
-            warn(f"cannot write to {folder or root} ({reason}); the record goes to {fallback}")
+    recorder = _create(
+        identity, key, folder, supervisor.root if supervisor else folders.default_root()
+    )
     recorder.key, os.environ[launch.TAKEN] = key, str(identity.rank)
     signals.trace_into(recorder.writer.stem)
     assert guard.watcher is not None
@@ -73,9 +66,11 @@ def close_record() -> None:
     watcher.stop()
     status.phase = facts.CLOSED
     guard.post_status()
-    guard.recorder = guard.watcher = guard.verdict = guard.error = None
+    guard.recorder = guard.watcher = guard.verdict = guard.error = guard.suspicion = None
     recorder.writer.close()
     change = status.devices.late_change
     if change is not None:
         status.devices.late_change = facts.LateChange(**{**vars(change), "told": True})
-    guard.status = facts.Status(settings=status.settings, devices=status.devices)
+    guard.status = facts.Status(
+        settings=status.settings, devices=status.devices, unchecked=status.unchecked
+    )

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
 import weakref
-from typing import Any, Sequence
+from datetime import timedelta
+from types import FrameType
+from typing import Any, Iterator, Sequence
 
 from ddpguard._capture import completion, devices, groups, signatures, torch_access
-from ddpguard._capture.guard import guard, safely
-from ddpguard._capture.patching import patch
+from ddpguard._capture.failsafe import CALLS
+from ddpguard._capture.guard import guard
+from ddpguard._capture.patching import patch, patch_everywhere
 from ddpguard._capture.recorder import Encoded, Stream, Ticket
 from ddpguard._record import view
 
@@ -25,11 +29,12 @@ def begin(
     stream: Stream,
     encoded: Encoded,
     device: Any,
+    frame: FrameType,
     flags: int = 0,
     site: int = 0,
     lane: int = 0,
 ) -> Ticket | None:
-    """Record a call on `device`, a torch.device or None."""
+    """Record a call on `device`, a torch.device or None. `frame` is that of its wrapper."""
     recorder = state.recorder
     index = -1
     if stream.channel.queued and device is not None and device.type == "cuda":  # `type` is slow
@@ -42,15 +47,17 @@ def begin(
         if not state.checked_device and index >= 0 and stream.channel.backend == "nccl":
             state.checked_device = True
             devices.commit(index, "an NCCL call", state.name)
-    ticket = recorder.begin(stream, encoded, site or recorder.site(sys._getframe(3)), lane, flags)
-    ticket.device = index
+    ticket = recorder.begin(stream, encoded, site or recorder.site(frame), lane, flags, id(frame))
+    ticket.device, ticket.lane = index, lane
     if recorder.spans is not None:
         completion.start_timing(ticket)
     return ticket
 
 
-@safely
-def _begin_method(method: signatures.Method, group: Any, args: Any, kwargs: Any) -> Any:
+@CALLS
+def _begin_method(
+    method: signatures.Method, group: Any, args: Any, kwargs: Any, frame: FrameType
+) -> Any:
     recorder = guard.recorder
     thread = threading.get_ident()
     state = None if recorder is None or thread in muted else groups.state_of(recorder, group)
@@ -67,20 +74,35 @@ def _begin_method(method: signatures.Method, group: Any, args: Any, kwargs: Any)
             stream = state.message_stream(kind, peer, method.op == "send", named["tag"])
         else:
             stream = state.stream(kind)
-        encoded = signatures.of_call(method, tensors, args, kwargs)
+        backend = stream.channel.backend if stream else ""
+        if signatures.is_discarded(method.op, tensors, backend):
+            return None
+        encoded = signatures.of_call(method, tensors, args, kwargs, backend)
     except (AttributeError, IndexError, KeyError, TypeError):
         return _UNREADABLE
     if stream is None or stream.issuer == thread:  # a subclass is calling its own methods
         return None
     if stream.issuer:  # two threads race, so the backend may see another order
         guard.mark_opaque(stream.channel.family)
-    flags = view.BOUNDED if method.op == "monitored_barrier" else 0
-    ticket = begin(state, stream, encoded, device, flags)
+    flags = _timeout_flags(args, kwargs) if method.op == "monitored_barrier" else 0
+    if state.batch is not None:
+        # NCCL may build its communicator here, which needs the whole group and not the peer's call.
+        flags |= view.BOUNDED
+    ticket = begin(state, stream, encoded, device, frame, flags)
     if ticket is None:
         return None
     stream.issuer = thread
     ticket.uncertain = method.rooted or stream.channel.target is not None
     return ticket, state
+
+
+def _timeout_flags(args: Any, kwargs: Any) -> int:
+    """Return the flags for a wait with these arguments, which may hold a timeout."""
+    limit = next((v for v in (*args, *kwargs.values()) if isinstance(v, (timedelta, float))), None)
+    seconds = limit.total_seconds() if isinstance(limit, timedelta) else limit
+    if not seconds:
+        return 0
+    return view.BOUNDED | (view.SHORT_TIMEOUT if seconds <= view.RECOVERY_TAKES else 0)
 
 
 def _is_placeholder(tensor: Any) -> bool:
@@ -113,28 +135,29 @@ def _remember(work: Any, tickets: Sequence[Ticket]) -> None:
     _works[key] = weakref.ref(work, lambda _: _works.pop(key, None)), tickets
 
 
-@safely
+@CALLS
 def _issued(ticket: Ticket, state: groups.GroupState, work: Any, started: Any) -> None:
     channel = ticket.stream.channel
     if state.batch is not None:
         state.batch.append(ticket)
         ticket.mark(view.OPEN)
+        ticket.clear_flags(view.BOUNDED)
     elif work is None:
         completion.settle([ticket], None, started)
     else:
         ticket.mark(view.OPEN)
         _remember(work, (ticket,))
         if channel.queued and ticket.device < 0 and channel.backend != "nccl":
-            ticket.stream.last_work = work
+            completion.keep_latest_work(ticket.stream, work)
 
 
 def _wrap_method(method: signatures.Method, original: Any) -> Any:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        begun = _begin_method(method, self, args, kwargs)
+        begun = _begin_method(method, self, args, kwargs, sys._getframe())
         if begun is None or begun is _UNREADABLE:
             work = original(self, *args, **kwargs)
             if begun is not None:
-                safely(guard.mark_opaque)("*")
+                CALLS(guard.mark_opaque)("*")
             return work
         ticket, state = begun
         started = completion.start_marker(ticket) if ticket.device >= 0 else None
@@ -151,7 +174,7 @@ def _wrap_method(method: signatures.Method, original: Any) -> Any:
     return call
 
 
-@safely
+@CALLS
 def _swap_batch(group: Any, batch: list[Ticket] | None) -> list[Ticket] | None:
     state = guard.recorder and groups.state_of(guard.recorder, group)
     if not state:
@@ -173,7 +196,7 @@ def _wrap_batch_end(original: Any) -> Any:
     def end(self: Any, *args: Any, **kwargs: Any) -> Any:
         tickets = _swap_batch(self, None) or []
         started = completion.start_marker(tickets[0]) if tickets else None
-        _mark(tickets, view.BLOCKED)  # NCCL connects to new peers here
+        _mark(tickets, view.BLOCKED, id(sys._getframe()))  # NCCL connects to new peers here
         try:
             work = original(self, *args, **kwargs)
         except BaseException as error:
@@ -183,23 +206,33 @@ def _wrap_batch_end(original: Any) -> Any:
         if tickets and work is None:
             completion.settle(tickets, None, started)
         elif tickets:
-            safely(_remember)(work, tickets)
+            CALLS(_remember)(work, tickets)
         return work
 
     return end
 
 
-@safely
-def _mark(tickets: Sequence[Ticket], state: int) -> None:
+@CALLS
+def _mark(tickets: Sequence[Ticket], state: int, frame_id: int = 0) -> None:
     for ticket in tickets:
+        ticket.block_in(frame_id)
         ticket.mark(state)
 
 
-@safely
-def begin_wait(tickets: Sequence[Ticket], bounded: bool = False) -> None:
-    thread = threading.get_ident()
+@CALLS
+def begin_wait(
+    tickets: Sequence[Ticket], frame: FrameType, args: Any = (), kwargs: Any = None
+) -> None:
+    """Record that `frame`, a wrapper's, is about to wait for these calls with these arguments."""
+    thread, flags = (
+        threading.get_ident(),
+        _timeout_flags(args, kwargs or {}) if args or kwargs else 0,
+    )
     for ticket in tickets:
-        ticket.await_in(thread, view.BLOCKED, view.BOUNDED if bounded else 0)
+        if ticket.state == view.FAILED:  # it is awaited again, perhaps with another timeout
+            ticket.clear_flags(view.BOUNDED | view.SHORT_TIMEOUT)
+        ticket.block_in(id(frame))
+        ticket.await_in(thread, view.BLOCKED, flags)
     if tickets[0].recorder.spans is not None:
         completion.start_timing(tickets[0])
 
@@ -210,7 +243,7 @@ def _wrap_wait(original: Any) -> Any:
         if entry is None:
             return original(self, *args, **kwargs)
         tickets = entry[1]
-        begin_wait(tickets, any(args) or any(kwargs.values()))
+        begin_wait(tickets, sys._getframe(), args, kwargs)
         started = completion.start_marker(tickets[0]) if tickets[0].device >= 0 else None
         try:
             result = original(self, *args, **kwargs)
@@ -224,7 +257,7 @@ def _wrap_wait(original: Any) -> Any:
     return wait
 
 
-@safely
+@CALLS
 def _note_interest(work: Any, is_done: bool) -> None:
     for ticket in _works.get(id(work), (None, ()))[1]:
         if ticket.state in (view.OPEN, view.EXPECTED):
@@ -258,7 +291,23 @@ def _hook_group_class(kind: type) -> None:
             patch(base, torch_access.END_BATCH, _wrap_batch_end)
 
 
+def _wrap_estimator(original: Any) -> Any:
+    """NCCL only simulates the calls that are made inside this context."""
+
+    @contextlib.contextmanager
+    def estimate(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with original(*args, **kwargs) as estimator:
+            muted.add(threading.get_ident())
+            try:
+                yield estimator
+            finally:
+                muted.discard(threading.get_ident())
+
+    return estimate
+
+
 def install() -> None:
+    patch_everywhere(torch_access.c10d(), torch_access.TIME_ESTIMATOR, _wrap_estimator)
     _hook_group_class(torch_access.distributed().ProcessGroup)
     _hook_work_class(torch_access.work_class())
     groups.on_new_class.append(_hook_group_class)

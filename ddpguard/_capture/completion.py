@@ -11,9 +11,12 @@ import threading
 import time
 from typing import Any, Sequence
 
-from ddpguard._capture import raised, threads, torch_access
-from ddpguard._capture.guard import came_from_signal_handler, guard, safely
-from ddpguard._capture.recorder import Ticket
+from ddpguard import _background
+from ddpguard._capture import raised, torch_access
+from ddpguard._capture.failsafe import CALLS
+from ddpguard._capture.guard import came_from_signal_handler, guard
+from ddpguard._capture.patching import skipped_by_warnings
+from ddpguard._capture.recorder import Stream, Ticket
 from ddpguard._errors import in_place_of
 from ddpguard._record import view
 
@@ -52,14 +55,16 @@ class Queues:
         if device >= 0:
             lane, marker = lane_of(tickets[0]), self.event(device)
         else:
-            lane, marker = threading.get_ident(), work or tickets[0].stream.last_work
+            lane, marker = threading.get_ident(), _if_it_completes(tickets[0].stream, work)
         queue = self._lanes.setdefault((device, lane), collections.deque())
         if len(queue) >= _MOST_PENDING:
             self.poll()
         unknown = marker is None or len(queue) >= _MOST_PENDING
         state = view.DONE if unknown else view.QUEUED if started is None else view.EXPECTED
         for ticket in tickets:
-            ticket.await_in(lane, state)
+            ticket.await_in(
+                lane, state, view.OTHER_LANE if device >= 0 and ticket.lane != lane else 0
+            )
         if not unknown:
             queue.append((tickets, marker, started))
 
@@ -96,9 +101,28 @@ class Queues:
                 self._spare[device] += [marker] if started is None else [marker, started]
 
 
+def keep_latest_work(stream: Stream, work: Any) -> None:
+    """Keep a queued backend's latest `Work`, and learn from the one before whether it reports."""
+    if stream.last_work is not None:
+        _if_it_completes(stream, None)
+    stream.last_work = work
+
+
+def _if_it_completes(stream: Stream, work: Any) -> Any:
+    """Return the `Work` to poll, or None if the backend may never report that it has completed.
+
+    One that implements only `wait` inherits an `is_completed` that is always false.
+    """
+    work = stream.last_work if work is None else work
+    if work is not None and not stream.completes:
+        with contextlib.suppress(RuntimeError):
+            stream.completes = torch_access.has_own_completion(work) or work.is_completed()
+    return work if stream.completes else None
+
+
 def prepare_watcher(device: int) -> None:
     """Or a query would start a context on GPU 0, and spoil another thread's graph capture."""
-    if threading.current_thread().name == threads.THREAD_NAME:
+    if _background.is_background_thread(threading.get_ident()):
         torch_access.select_device(device)
         _capture_mode_setter()(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE)))
 
@@ -121,7 +145,7 @@ def stream_lane(device: int) -> int:
     return torch_access.current_stream(device) + device + 1  # every default stream is 0
 
 
-@safely
+@CALLS
 def start_marker(ticket: Ticket) -> Any:
     is_needed = ticket.uncertain and ticket.device >= 0 and not torch_access.is_capturing_graph()
     return queues.event(ticket.device) if is_needed else None
@@ -147,7 +171,7 @@ def _count_wait(ticket: Ticket) -> None:
         spans.append((started, _timing_event(ticket.device)))
 
 
-@safely
+@CALLS
 def settle(tickets: Sequence[Ticket], work: Any = None, started: Any = None) -> None:
     """The host has stopped waiting for these calls."""
     device, channel = tickets[0].device, tickets[0].stream.channel
@@ -164,7 +188,7 @@ def settle(tickets: Sequence[Ticket], work: Any = None, started: Any = None) -> 
             ticket.mark(view.DONE)
 
 
-@safely
+@CALLS
 def _verdict_on_failure(tickets: Sequence[Ticket], error: Exception, issuing: bool) -> Any:
     if issuing and _is_refusal(error):
         for ticket in reversed(tickets):
@@ -172,10 +196,11 @@ def _verdict_on_failure(tickets: Sequence[Ticket], error: Exception, issuing: bo
         return None
     for ticket in tickets:
         ticket.mark(view.FAILED)
+        ticket.stream.is_in_doubt |= issuing
     raised.mark_from_backend(error)
     guard.status.failure = raised.describe_alone(error)
     guard.post_status()
-    return guard.ask_for_verdict() or guard.error
+    return guard.ask_for_verdict() or guard.error or guard.suspicion
 
 
 def _is_refusal(error: Exception) -> bool:
@@ -186,7 +211,7 @@ def _is_refusal(error: Exception) -> bool:
     return not isinstance(error, RuntimeError) or not _COMMUNICATION_FAILED.search(str(error))
 
 
-@safely
+@CALLS
 def _interrupted(tickets: Sequence[Ticket], issuing: bool) -> None:
     """A signal's exception comes just before or after the backend's part, and tells neither."""
     for ticket in tickets:
@@ -208,6 +233,7 @@ def fail(tickets: Sequence[Ticket], error: BaseException, issuing: bool = False)
         raise typed.with_traceback(error.__traceback__) from None
 
 
+@skipped_by_warnings
 def call_blocking(ticket: Ticket | None, original: Any, args: Any, kwargs: Any) -> Any:
     """For functions that communicate and wait inside torch."""
     if ticket is None:

@@ -51,7 +51,7 @@ def find_role(stack: Sequence[frames.RawFrame]) -> tuple[int, Describe | None]:
 def role_of(describe: Describe, frame: FrameType) -> facts.Role | None:
     try:
         return describe(frame)
-    except (AttributeError, KeyError, TypeError):  # another release of the framework
+    except Exception:  # another release of the framework; the call then has its plain name
         return None
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import sys
 import threading
 import weakref
+from types import FrameType
 from typing import Any, Callable
 
 from ddpguard._capture import collectives, completion, devices, groups, sites, torch_access
-from ddpguard._capture.guard import absorb, guard, safely
+from ddpguard._capture.failsafe import CALLS
+from ddpguard._capture.guard import guard
 from ddpguard._capture.patching import before, patch
 from ddpguard._capture.recorder import Encoded, Recorder, Ticket, encode
 from ddpguard._record import facts, view
@@ -47,11 +50,15 @@ class Replica:
         self.state, self.recorder = state, state.recorder
         self.stream = state.stream(self.device_type)
 
-    def begin(self, encoded: Encoded, site: int = 0, lane: int = 0) -> Ticket | None:
+    def begin(
+        self, encoded: Encoded, frame: FrameType, site: int = 0, lane: int = 0
+    ) -> Ticket | None:
         stream = self.stream
         if stream is None:
             return None
-        return collectives.begin(self.state, stream, encoded, self.device, site=site, lane=lane)
+        return collectives.begin(
+            self.state, stream, encoded, self.device, frame, site=site, lane=lane
+        )
 
 
 replicas: dict[int, Replica] = {}  # by reducer, oldest first
@@ -62,7 +69,7 @@ on_forward: list[Callable[[Replica], None]] = []
 def _replica(reducer: Any, ddp: Any = None) -> Replica | None:
     """Called from a hook that DDP called, so a wrapper made before `install` is on the stack."""
     recorder, replica = guard.recorder, replicas.get(id(reducer))
-    if recorder is None:
+    if recorder is None or not CALLS.is_on:
         return None
     if replica is not None and replica.recorder is recorder:
         return replica
@@ -94,8 +101,8 @@ def refresh_flags(recorder: Recorder) -> None:
     recorder.flags &= ~view.BACKWARD_DUE
 
 
-@safely
-def _before_construction(original: Any, args: Any, kwargs: Any) -> None:
+@CALLS
+def _before_construction(original: Any, args: Any, kwargs: Any) -> facts.Model | None:
     recorder = guard.recorder
     try:
         arguments = inspect.signature(original).bind(*args, **kwargs).arguments
@@ -113,23 +120,30 @@ def _before_construction(original: Any, args: Any, kwargs: Any) -> None:
         )
         device = next(p.device for name, p in parameters if p.requires_grad and name not in ignored)
     except (AttributeError, KeyError, RuntimeError, StopIteration, TypeError, ValueError):
-        return  # DDP is about to refuse it
+        return None  # DDP is about to refuse it
     state = recorder and groups.state_of(recorder, group)
     stream = state and state.stream(device.type)
     if not recorder or not stream:
-        return
+        return None
     if device.type == "cuda" and stream.channel.backend == "nccl":
         devices.commit(device.index, "DistributedDataParallel", stream.channel.group)
     shares_buffers = arguments.get("broadcast_buffers") is not False
     if arguments.get("init_sync") is False:  # the script vouches for its models
-        return
+        return None
     model = facts.Model(
         stream.channel.key, stream.position, tensors[:_MOST_TENSORS], sites.here(), shares_buffers
     )
     recorder.writer.note(facts.Note(model=model), share=0.9)
+    return model
 
 
-@safely
+@CALLS
+def _after_refusal(model: facts.Model | None) -> None:
+    if model is not None and guard.recorder is not None:
+        guard.recorder.writer.note(facts.Note(model=dataclasses.replace(model, refused=True)))
+
+
+@CALLS
 def _after_construction(ddp: Any) -> None:
     """Now, since the script may freeze parameters before the first forward pass."""
     if getattr(ddp, "reducer", None) is not None:
@@ -138,40 +152,51 @@ def _after_construction(ddp: Any) -> None:
 
 def _wrap_construction(original: Any) -> Any:
     def construct(*args: Any, **kwargs: Any) -> None:
-        _before_construction(original, args, kwargs)
-        original(*args, **kwargs)
+        model = _before_construction(original, args, kwargs)
+        try:
+            original(*args, **kwargs)
+        except Exception:
+            _after_refusal(model)
+            raise
         _after_construction(args[0])
 
     return construct
 
 
-def _begin_on(group: Any, tensors: Any, encoded: Encoded) -> Ticket | None:
+def _begin_on(frame: FrameType, group: Any, tensors: Any, encoded: Encoded) -> Ticket | None:
     state = guard.recorder and groups.state_of(guard.recorder, group)
     stream = state and tensors and state.stream(tensors[0].device.type)
     if not state or not stream:
         return None
     flags = 0 if torch_access.torch().is_grad_enabled() else view.NO_GRAD
-    return collectives.begin(state, stream, encoded, tensors[0].device, flags)
+    return collectives.begin(state, stream, encoded, tensors[0].device, frame, flags)
 
 
-@safely
-def _begin_broadcast(process_group: Any, tensors: Any, buffer_size: int = 0, src: int = 0) -> Any:
-    callers = (sys._getframe(depth).f_code.co_name for depth in (3, 4))
-    is_state = any(name in torch_access.STATE_SYNC_FUNCTIONS for name in callers)
+@CALLS
+def _begin_broadcast(
+    frame: FrameType, /, process_group: Any, tensors: Any, buffer_size: int = 0, src: int = 0
+) -> Any:
+    is_state = torch_access.is_syncing_state(frame.f_back)
     elements = sum([tensor.numel() for tensor in tensors])
     op = view.DDP_STATE if is_state else view.DDP_BUFFERS
-    return _begin_on(process_group, tensors, encode(view.Signature(op, "", elements, "", src)))
+    return _begin_on(
+        frame, process_group, tensors, encode(view.Signature(op, "", elements, "", src))
+    )
 
 
-@safely
-def _begin_verification(process_group: Any, params: Any, logger: Any = None) -> Ticket | None:
-    return _begin_on(process_group, params, _VERIFY)
+@CALLS
+def _begin_verification(
+    frame: FrameType, /, process_group: Any, params: Any, logger: Any = None
+) -> Ticket | None:
+    return _begin_on(frame, process_group, params, _VERIFY)
 
 
 def _blocking(begin: Any) -> Any:
     def wrap(original: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
-            return completion.call_blocking(begin(*args, **kwargs), original, args, kwargs)
+            return completion.call_blocking(
+                begin(sys._getframe(), *args, **kwargs), original, args, kwargs
+            )
 
         return call
 
@@ -179,7 +204,7 @@ def _blocking(begin: Any) -> Any:
 
 
 def _wrap_forward(original: Any) -> Any:
-    """It runs on every step, as do the next two wrappers, so they spare the call of `safely`."""
+    """It runs on every step, as do the next two wrappers, so they spare the call of a decorator."""
 
     def prepare(reducer: Any) -> Any:
         try:
@@ -187,7 +212,7 @@ def _wrap_forward(original: Any) -> Any:
             if replica is not None:
                 replica.recorder.count_step(id(reducer))
         except Exception as error:
-            absorb(error)
+            CALLS.fail(error)
         return original(reducer)
 
     return prepare
@@ -203,7 +228,7 @@ def _wrap_arming(original: Any) -> Any:
                 replica.armed = True
                 replica.recorder.flags |= BACKWARD_DUE
         except Exception as error:
-            absorb(error)
+            CALLS.fail(error)
         return original(reducer, outputs)
 
     return prepare
@@ -221,12 +246,12 @@ def _note_missing_pass(replica: Replica, reducer: Any) -> None:
     replica.ready_times = times
 
 
-def _begin_rebuild(reducer: Any) -> Ticket | None:
+def _begin_rebuild(reducer: Any, frame: FrameType) -> Ticket | None:
     """DDP comes here in every forward pass with gradients, also under `no_sync`."""
     replica = _replica(reducer)
     if replica is None:
         return None
-    inputs = torch_access.forward_arguments(sys._getframe(2))
+    inputs = torch_access.forward_arguments(frame.f_back)
     if inputs is not None:
         replica.inputs = inputs
         for callback in on_forward:
@@ -237,10 +262,10 @@ def _begin_rebuild(reducer: Any) -> Ticket | None:
     ddp = replica.ddp()
     if ddp is None or ddp.find_unused_parameters or ddp.static_graph:
         return None
-    return replica.begin(_BUCKETS)
+    return replica.begin(_BUCKETS, frame)
 
 
-@safely
+@CALLS
 def _note_refusal(error: BaseException) -> bool:
     unused = guard.status.unused
     if unused is None or "Expected to have finished reduction" not in str(error):
@@ -254,28 +279,28 @@ def _wrap_rebuild(original: Any) -> Any:
     def rebuild(self: Any) -> Any:
         ticket = None
         try:
-            ticket = _begin_rebuild(self)
+            ticket = _begin_rebuild(self, sys._getframe())
         except Exception as error:
-            absorb(error)
+            CALLS.fail(error)
         try:
             rebuilt = original(self)
         except BaseException as error:
             if _note_refusal(error) and ticket:
-                safely(ticket.withdraw)()
+                CALLS(ticket.withdraw)()
             elif ticket:
                 completion.fail([ticket], error)
             raise
         if ticket and rebuilt:
             completion.settle([ticket])
         elif ticket:
-            safely(ticket.withdraw)()
+            CALLS(ticket.withdraw)()
         return rebuilt
 
     return rebuild
 
 
-@safely
-def _begin_reduction(reducer: Any, ddp: Any = None) -> Ticket | None:
+@CALLS
+def _begin_reduction(frame: FrameType, reducer: Any, ddp: Any = None) -> Ticket | None:
     """A static graph's first pass and a joined rank reduce outside any gradient hook."""
     replica = _replica(reducer, ddp)
     if replica is None:
@@ -283,12 +308,14 @@ def _begin_reduction(reducer: Any, ddp: Any = None) -> Ticket | None:
     replica.reductions += 1
     replica.armed = False
     refresh_flags(replica.recorder)
-    return None if replica.python_hook else replica.begin(replica.gradients)
+    return None if replica.python_hook else replica.begin(replica.gradients, frame)
 
 
 def _wrap_delayed_reduction(original: Any) -> Any:
     def reduce(self: Any) -> Any:
-        result = completion.call_blocking(_begin_reduction(self), original, (self,), {})
+        result = completion.call_blocking(
+            _begin_reduction(sys._getframe(), self), original, (self,), {}
+        )
         replica = replicas.get(id(self))
         if replica is not None:
             replica.ready_times = self.get_backward_stats()
@@ -309,7 +336,7 @@ def _wrap_muted(original: Any) -> Any:
     return call
 
 
-@safely
+@CALLS
 def _note_comm_hook(ddp: Any, *_: Any, **__: Any) -> None:
     replica = _replica(ddp.reducer, ddp) if hasattr(ddp, "reducer") else None
     if replica is not None:
@@ -324,7 +351,7 @@ def install() -> None:
     patch(wrapper, "__init__", _wrap_construction)
     patch(wrapper, "register_comm_hook", before(_note_comm_hook))
     patch(wrapper, torch_access.JOIN_USED_MAP, _wrap_muted)
-    begin_joined = safely(lambda ddp: _begin_reduction(ddp.reducer, ddp))
+    begin_joined = CALLS(lambda frame, ddp: _begin_reduction(frame, ddp.reducer, ddp))
     patch(wrapper, torch_access.JOIN_GRADIENTS, _blocking(begin_joined))
     patch(reducer, "prepare_for_forward", _wrap_forward)
     patch(reducer, "prepare_for_backward", _wrap_arming)

@@ -8,12 +8,14 @@ import sys
 from typing import Any
 
 from ddpguard._capture import driver, sites, torch_access
-from ddpguard._capture.guard import guard, safely
+from ddpguard._capture.failsafe import Check
+from ddpguard._capture.guard import guard
 from ddpguard._capture.patching import before, patch
 from ddpguard._record import facts, frames
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _MOST_PLACEMENTS = 6
+_DEVICES = Check("the check of the choice of GPU")
 
 
 class _Unconfirmed:
@@ -45,6 +47,7 @@ def _place(placement: facts.Placement) -> None:
     guard.post_status()
 
 
+@_DEVICES
 def commit(ordinal: int, how: str, group: str) -> None:
     placements = guard.status.devices.placements
     if not any(old.committed and old.ordinal == ordinal for old in placements):
@@ -70,7 +73,7 @@ def _ordinal(target: Any, assume_cuda: bool) -> int | None:
     return target if type(target) is int and target >= 0 else None
 
 
-@safely
+@_DEVICES
 def _before_placement(how: str, args: Any, kwargs: Any) -> facts.Placement | None:
     target = kwargs.get("device", args[0] if args else None)
     ordinal = _ordinal(target, assume_cuda=how == ".cuda()")
@@ -83,7 +86,7 @@ def _before_placement(how: str, args: Any, kwargs: Any) -> facts.Placement | Non
     return placements[-1]
 
 
-@safely
+@_DEVICES
 def _after_failure(placement: facts.Placement) -> None:
     _place(dataclasses.replace(placement, site=sites.here(), failed=True))
 
@@ -104,6 +107,7 @@ def _placing(how: str, skip: int) -> Any:
     return wrap
 
 
+@_DEVICES
 def before_setup(rendezvous: facts.Rendezvous, device_id: Any) -> None:
     known = guard.status.devices
     known.shm_total = driver.shared_memory_size()
@@ -129,6 +133,7 @@ def before_setup(rendezvous: facts.Rendezvous, device_id: Any) -> None:
         )
 
 
+@_DEVICES
 def before_ending(failed: bool) -> None:
     if failed:
         _confirm_change()
@@ -137,7 +142,7 @@ def before_ending(failed: bool) -> None:
             _survey(again=True)
 
 
-@safely
+@_DEVICES
 def _before_write(environ: Any, name: Any, value: Any = None) -> None:
     if name != VISIBLE or environ is not os.environ or guard.status.devices.late_change:
         return
@@ -161,7 +166,7 @@ def has_unused_change() -> bool:
     return _Unconfirmed.change is not None and torch_access.torch().cuda.is_initialized()
 
 
-@safely
+@_DEVICES
 def _confirm_change() -> None:
     change, _Unconfirmed.change = _Unconfirmed.change, None
     if change is not None:
@@ -171,7 +176,7 @@ def _confirm_change() -> None:
         guard.post_status()
 
 
-@safely
+@_DEVICES
 def before_fork() -> None:
     inherited = guard.status.devices.fork
     if inherited is not None and inherited.driver_started:

@@ -14,7 +14,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from ddpguard._capture import attempt, devices, launch, probing, progress, raised, sites
+from ddpguard._capture import attempt, devices, launch, probing, progress, raised, signals, sites
 from ddpguard._capture.guard import guard, safely, signal_handler_codes
 from ddpguard._capture.patching import before, patch
 from ddpguard._capture.training import state as training
@@ -133,6 +133,7 @@ def _needs_record(failed: bool) -> bool:
 
 
 def _at_exit() -> None:
+    signals.leave_crashes_to_others()
     if _finish():
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):

@@ -52,3 +52,7 @@ class Check:
             guard.turn_off(second)
         else:
             warn(f"{reason}; training and the other checks go on")
+
+
+# Once calls go unseen, the positions of this rank prove nothing.
+CALLS = Check("the recording of calls", on_fault=lambda: guard.mark_opaque("*"))

@@ -7,14 +7,16 @@ import sys
 from typing import Any
 
 from ddpguard._capture import sites
-from ddpguard._capture.guard import guard, safely
+from ddpguard._capture.failsafe import Check
+from ddpguard._capture.guard import guard
 from ddpguard._capture.patching import patch
 from ddpguard._record import facts
 
 _OPTIONS = ("--local_rank", "--local-rank")
+_FLAGS = Check("the check of --local_rank")
 
 
-@safely
+@_FLAGS
 def _after_parsing(parser: Any, namespace: Any, unknown: list[str]) -> None:
     if "LOCAL_RANK" not in os.environ:
         return

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 import warnings
+from types import FrameType
 from typing import Any
 
 from ddpguard._capture import collectives, completion, groups, signatures, torch_access
-from ddpguard._capture.guard import guard, safely
+from ddpguard._capture.failsafe import CALLS
+from ddpguard._capture.guard import guard
 from ddpguard._capture.recorder import Ticket
 from ddpguard._record import facts, view
 
@@ -17,10 +21,10 @@ _unawaited: dict[int, Ticket] = {}  # by the storage of the result, as torch its
 _libraries: list[Any] = []
 
 
-@safely
-def _begin(op: str | None, arguments: dict[str, Any]) -> Ticket | None:
+@CALLS
+def _begin(op: str | None, arguments: dict[str, Any], frame: FrameType) -> Ticket | None:
     recorder = guard.recorder
-    if recorder is None:
+    if recorder is None or threading.get_ident() in collectives.muted:
         return None
     try:
         group = torch_access.resolve_group(arguments["group_name"])
@@ -36,14 +40,17 @@ def _begin(op: str | None, arguments: dict[str, Any]) -> Ticket | None:
     stream = state.stream(tensors[0].device.type) if tensors else None
     if stream is None or groups.is_written_in_python(group):
         return None
+    backend = stream.channel.backend
+    if signatures.is_discarded(op, tensors, backend):
+        return None
     times = state.size if op == "all_gather" else 1
     encoded = signatures.of_tensors(
-        op, tensors, arguments.get("reduce_op"), arguments.get("src"), times
+        op, tensors, arguments.get("reduce_op"), arguments.get("src"), backend, times
     )
-    return collectives.begin(state, stream, encoded, tensors[0].device)
+    return collectives.begin(state, stream, encoded, tensors[0].device, frame)
 
 
-@safely
+@CALLS
 def _issued(ticket: Ticket, result: Any) -> None:
     ticket.mark(view.OPEN)
     if len(_unawaited) > _MOST_UNAWAITED:
@@ -57,7 +64,7 @@ def _collective_kernel(name: str, operator: Any) -> Any:
     names = torch_access.argument_names(operator)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        ticket = _begin(op, {**dict(zip(names, args)), **kwargs})
+        ticket = _begin(op, {**dict(zip(names, args)), **kwargs}, sys._getframe())
         try:
             result = torch_access.call_native(operator, args, kwargs)
         except BaseException as error:
@@ -70,11 +77,11 @@ def _collective_kernel(name: str, operator: Any) -> Any:
     return kernel
 
 
-@safely
-def _begin_wait(tensor: Any) -> Ticket | None:
+@CALLS
+def _begin_wait(tensor: Any, frame: FrameType) -> Ticket | None:
     ticket = _unawaited.pop(torch_access.storage_identity(tensor), None) if _unawaited else None
     if ticket is not None:
-        collectives.begin_wait([ticket])
+        collectives.begin_wait([ticket], frame)
     return ticket
 
 
@@ -82,12 +89,13 @@ def _wait_kernel(operator: Any) -> Any:
     def kernel(tensor: Any) -> Any:
         arguments: Any = (operator, (tensor,), {})
         return completion.call_blocking(
-            _begin_wait(tensor), torch_access.call_native, arguments, {}
+            _begin_wait(tensor, sys._getframe()), torch_access.call_native, arguments, {}
         )
 
     return kernel
 
 
+@CALLS
 def install() -> None:
     operators = [] if _libraries else list(torch_access.functional_operators())
     if not operators:

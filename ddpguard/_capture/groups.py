@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
+import dataclasses
 import re
 import sys
 import threading
 import weakref
+from types import FrameType
 from typing import Any, Callable
 
-from ddpguard._capture import completion, sites, torch_access
-from ddpguard._capture.guard import guard, safely
-from ddpguard._capture.patching import patch
+from ddpguard._capture import completion, group_names, sites, torch_access
+from ddpguard._capture.failsafe import CALLS
+from ddpguard._capture.guard import guard
+from ddpguard._capture.patching import by_name, patch, patch_everywhere
 from ddpguard._capture.recorder import Recorder, Stream, Ticket, encode
 from ddpguard._ranks import fold
 from ddpguard._record import facts, view
@@ -22,6 +24,7 @@ _MOST_TAGS = 256
 _NEW_GROUP = encode(view.Signature(view.NEW_GROUP))
 
 backend_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_asked_timeouts: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
 on_new_class: list[Callable[[type], None]] = []
 
 
@@ -31,13 +34,15 @@ class GroupState:
     def __init__(self, recorder: Recorder, name: str, ranks: list[int], backend: str) -> None:
         self.recorder, self.name, self.ranks = recorder, name, ranks
         self.size, self.folded = len(ranks), fold(ranks)
-        backend = re.sub(r"nccl(2|-lazy)", "nccl", backend)
+        backend = re.sub(r"\bnccl[\w-]*", "nccl", backend)  # its variants all behave alike
         pairs = [part.split(":") for part in backend.split(",") if ":" in part]
         self.backends = {device.strip(): kind.strip() for device, kind in pairs}
         self.backend = backend
         self.timeouts: dict[str, float | None] = {}
         self.batch: list[Ticket] | None = None  # calls that will be handed over together
         self.checked_device = False
+        self.is_lazy = True  # NCCL then has a communicator for each pair, besides the group's
+        self._is_batching: bool | None = None  # whether messages have come in batches
         self.reference: Any = None
         self.collectives: dict[str, Stream | None] = {}
         self._messages: dict[tuple[object, ...], Stream | None] = {}
@@ -60,8 +65,12 @@ class GroupState:
         return self.collectives[device]
 
     def message_stream(self, device: str, peer: int | None, sends: bool, tag: int) -> Stream | None:
-        if self.backends.get(device, self.backend) == "nccl":
-            tag = 0  # NCCL ignores tags
+        if "ccl" in self.backends.get(device, self.backend):
+            tag = 0  # NCCL and its kin ignore tags
+            is_batched = self.batch is not None
+            if self._is_batching not in (None, is_batched) and self.is_lazy:
+                guard.mark_opaque(facts.message_family(self.name))  # the two have no common order
+            self._is_batching = is_batched
         key = (device, peer, sends, tag)
         if key not in self._messages:
             if len(self._messages) >= _MOST_TAGS + 2 * self.size:
@@ -76,16 +85,34 @@ class GroupState:
             self._messages[key] = self.recorder.stream(channel)
         return self._messages[key]
 
+    def read_timeouts(self, group: Any) -> None:
+        asked = _asked_timeouts.get(group)
+        self.timeouts = {
+            kind: torch_access.group_timeout(group, kind) or asked for kind in ("cpu", "cuda")
+        }
+        messages = ((str(key[0]), stream) for key, stream in self._messages.items())
+        for device, stream in [*self.collectives.items(), *messages]:
+            if stream is not None:
+                self.recorder.set_timeout(stream, self.timeouts.get(device))
+
 
 def state_of(recorder: Recorder, group: Any) -> GroupState | None:
+    """Return None for a group whose calls are not recorded."""
     state: GroupState | None = recorder.groups.get(id(group))
     if state is not None:
         return state
     described = torch_access.describe_group(group)
     if described is None or described[2] in PRETEND_BACKENDS:
         return None
-    state = GroupState(recorder, *described)
-    state.timeouts = {kind: torch_access.group_timeout(group, kind) for kind in ("cpu", "cuda")}
+    torchs_name, ranks, backend = described
+    identity = recorder.identity
+    name = group_names.name_of(group, torchs_name, ranks, identity.rank, identity.world_size)
+    if name is None:
+        guard.note_unchecked("calls on a group that reaches outside this job are not recorded")
+        return None
+    state = GroupState(recorder, name, ranks, backend)
+    state.is_lazy = getattr(group, "bound_device_id", None) is None
+    state.read_timeouts(group)
     key, groups = id(group), recorder.groups
     state.reference = weakref.ref(group, lambda _: groups.pop(key, None))
     groups[key] = state
@@ -106,35 +133,53 @@ def adopt_known_groups() -> None:
 
 def note_earlier_calls() -> None:
     """For groups that are older than the guard. The counts only show whether ranks are aligned."""
+    group_names.name_earlier_groups()
+    place = torch_access.c10d().get_rank(), torch_access.c10d().get_world_size()
     for group in torch_access.known_groups()[:256]:
         described = torch_access.describe_group(group)
-        if described is not None:
-            key = f"{described[0]}|{fold(described[1])}"
-            guard.status.adopted[key] = torch_access.calls_so_far(group)
+        name = described and group_names.name_of(group, *described[:2], *place)
+        if described and name:
+            guard.status.adopted[f"{name}|{fold(described[1])}"] = torch_access.calls_so_far(group)
 
 
-def _begin_creation(recorder: Recorder, name: str, ranks: list[int], limit: Any) -> Ticket | None:
-    timeout = limit.total_seconds() if limit else None
-    members = fold(ranks)
-    channel = facts.Channel(f"{name}|{members}|new", name, members, timeout=timeout)
+def _begin_creation(
+    recorder: Recorder, channel: facts.Channel, frame: FrameType, flags: int = 0
+) -> Ticket | None:
     stream = recorder.stream(channel)
-    return recorder.begin(stream, _NEW_GROUP, recorder.site(sys._getframe())) if stream else None
-
-
-@safely
-def _before_creation(original: Any, args: Any, kwargs: Any) -> Ticket | None:
-    recorder = guard.recorder
-    if recorder is None or guard.status.phase != facts.READY:
+    if stream is None:
         return None
-    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    return recorder.begin(stream, _NEW_GROUP, recorder.site(frame), 0, flags, id(frame))
+
+
+def _creation_channel(name: str, ranks: list[int], limit: Any, backend: Any = "") -> facts.Channel:
+    members, timeout = fold(ranks), limit.total_seconds() if limit else None
+    channel = facts.Channel(f"{name}|{members}|new", name, members, timeout=timeout)
+    is_nccl = str(backend).startswith("nccl")
+    return dataclasses.replace(channel, backend="nccl", queued=True) if is_nccl else channel
+
+
+def _is_of_this_job(arguments: dict[str, Any]) -> bool:
+    """Return whether a group is being built as `new_group` does it, on the job's own store."""
+    c10d = torch_access.c10d()
+    if not c10d.is_initialized():  # it is the default group
+        return True
+    has_ranks = bool(torch_access.group_request(arguments)[1])
+    return has_ranks and arguments.get("store") is torch_access.default_store()
+
+
+@CALLS
+def _before_creation(arguments: dict[str, Any], frame: FrameType) -> Ticket | None:
+    recorder = guard.recorder
+    if recorder is None or guard.status.phase != facts.READY or not _is_of_this_job(arguments):
+        return None
     name, ranks = torch_access.group_request(arguments)
     if str(arguments.get("backend")) in PRETEND_BACKENDS:
         return None
     limit = arguments.get("timeout")
     group = facts.Group(name, fold(ranks), _brief(sites.here()), limit and limit.total_seconds())
     recorder.writer.note(facts.Note(group=group), share=0.8)
-    is_member = recorder.identity.rank in ranks
-    return _begin_creation(recorder, name, ranks, limit) if is_member else None
+    channel = _creation_channel(name, ranks, limit, arguments.get("backend"))
+    return _begin_creation(recorder, channel, frame) if recorder.identity.rank in ranks else None
 
 
 def _brief(site: facts.Site) -> facts.Site:
@@ -142,44 +187,104 @@ def _brief(site: facts.Site) -> facts.Site:
     return facts.Site(tuple(frame for frame in site.frames if frame.user)[:1], site.api)
 
 
-@safely
-def _after_creation(result: Any, threads_before: set[threading.Thread]) -> None:
+@CALLS
+def _after_creation(
+    result: Any, arguments: dict[str, Any], threads_before: set[threading.Thread]
+) -> None:
     backend_threads.update(set(threading.enumerate()) - threads_before)
+    group = result[0] if isinstance(result, tuple) else result
+    if not isinstance(group, torch_access.distributed().ProcessGroup):  # this rank is no member
+        return
+    name = torch_access.group_request(arguments)[0]
+    group_names.note_created(group, name if _is_of_this_job(arguments) else None)
+    if arguments.get("timeout"):
+        _asked_timeouts[group] = arguments["timeout"].total_seconds()
     for callback in on_new_class:
-        callback(type(result[0] if isinstance(result, tuple) else result))
+        callback(type(group))
 
 
 def _wrap_creation(original: Any) -> Any:
     def create(*args: Any, **kwargs: Any) -> Any:
-        threads = set(threading.enumerate())
-        ticket = _before_creation(original, args, kwargs)
+        threads, arguments = set(threading.enumerate()), by_name(original, args, kwargs)
+        ticket = _before_creation(arguments, sys._getframe())
         result = completion.call_blocking(ticket, original, args, kwargs)
-        _after_creation(result, threads)
+        _after_creation(result, arguments, threads)
         return result
 
     return create
 
 
-@safely
-def _before_store_barrier(original: Any, args: Any, kwargs: Any) -> Ticket | None:
+@CALLS
+def _before_store_barrier(arguments: dict[str, Any], frame: FrameType) -> Ticket | None:
     recorder = guard.recorder
     if recorder is None or guard.status.phase != facts.READY:
         return None
-    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
-    world = recorder.identity.world_size
-    if arguments.get("rendezvous_count", world) != world:
+    world, is_set_up = recorder.identity.world_size, torch_access.c10d().is_initialized()
+    is_ours = is_set_up and arguments.get("store") is torch_access.default_store()
+    if not is_ours or arguments.get("rendezvous_count", world) != world:
         return None
-    return _begin_creation(recorder, "all", list(range(world)), arguments.get("timeout"))
+    channel = _creation_channel("all", list(range(world)), arguments.get("timeout"))
+    return _begin_creation(recorder, channel, frame)
 
 
 def _wrap_store_barrier(original: Any) -> Any:
     def barrier(*args: Any, **kwargs: Any) -> Any:
-        ticket = _before_store_barrier(original, args, kwargs)
+        ticket = _before_store_barrier(by_name(original, args, kwargs), sys._getframe())
         return completion.call_blocking(ticket, original, args, kwargs)
 
     return barrier
 
 
+@CALLS
+def _before_split(arguments: dict[str, Any], frame: FrameType) -> Ticket | None:
+    recorder = guard.recorder
+    parent = arguments.get("parent_pg") or torch_access.distributed().group.WORLD
+    state = recorder and parent and state_of(recorder, parent)
+    if not recorder or not state:
+        return None
+    channel = _creation_channel(f"split of {state.name}", state.ranks, None, state.backend)
+    # Only NCCL needs every rank of the parent, so this wait proves nothing.
+    return _begin_creation(recorder, channel, frame, view.BOUNDED)
+
+
+@CALLS
+def note_derived(group: Any) -> None:
+    if isinstance(group, torch_access.distributed().ProcessGroup):
+        group_names.note_derived(group)
+
+
+def _wrap_split(original: Any) -> Any:
+    def split(*args: Any, **kwargs: Any) -> Any:
+        ticket = _before_split(by_name(original, args, kwargs), sys._getframe())
+        group = completion.call_blocking(ticket, original, args, kwargs)
+        note_derived(group)
+        return group
+
+    return split
+
+
+@CALLS
+def _read_timeouts() -> None:
+    for state in list(guard.recorder.groups.values()) if guard.recorder else ():
+        group = state.reference()
+        if group is not None:
+            state.read_timeouts(group)
+
+
+def _wrap_set_timeout(original: Any) -> Any:
+    def set_timeout(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        _read_timeouts()
+        return result
+
+    return set_timeout
+
+
 def install() -> None:
-    patch(torch_access.c10d(), torch_access.GROUP_HELPER, _wrap_creation)
-    patch(torch_access.c10d(), torch_access.STORE_BARRIER, _wrap_store_barrier)
+    c10d = torch_access.c10d()
+    patch_everywhere(c10d, torch_access.GROUP_HELPER, _wrap_creation)
+    patch(c10d, torch_access.STORE_BARRIER, _wrap_store_barrier)
+    patch_everywhere(c10d, "split_group", _wrap_split)
+    patch_everywhere(c10d, torch_access.SET_TIMEOUT, _wrap_set_timeout)
+    patch_everywhere(c10d, "set_timeout", _wrap_set_timeout)
+    patch(torch_access.distributed().ProcessGroup, "set_timeout", _wrap_set_timeout)

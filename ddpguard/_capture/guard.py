@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
 
 from ddpguard._errors import FindingError
 from ddpguard._finding import Finding
-from ddpguard._record import facts, layout
+from ddpguard._record import facts, layout, sidecar
 
 if TYPE_CHECKING:
     from ddpguard._capture.recorder import Recorder
@@ -46,6 +46,7 @@ class Guard:
         self.watcher: Watcher | None = None
         self.verdict: Finding | None = None  # why the job is being stopped
         self.error: Finding | None = None  # the first one, whether or not it stops the job
+        self.suspicion: Finding | None = None  # a fault that the script may yet handle
         self.pid = os.getpid()
 
     def post_status(self) -> None:
@@ -105,7 +106,7 @@ class Guard:
         writer.put(layout.CHECK_WANTED_AT, ticket)
         deadline = time.monotonic() + _CHECK_PATIENCE
         while writer.get(layout.CHECK_DONE_AT) < ticket and time.monotonic() < deadline:
-            if not watcher.monitor.is_running():
+            if not sidecar.is_running(recorder.attempt):
                 break
             time.sleep(0.005)
         watcher.deliver(CALLBACK_PATIENCE)
@@ -113,8 +114,10 @@ class Guard:
 
     def forget_parent(self) -> None:
         """In a forked child, which must not write to its parent's record."""
-        self.recorder = self.watcher = self.verdict = self.error = None
-        self.status = facts.Status(settings=self.status.settings, off=self.status.off)
+        self.recorder = self.watcher = self.verdict = self.error = self.suspicion = None
+        self.status = facts.Status(
+            settings=self.status.settings, off=self.status.off, unchecked=self.status.unchecked
+        )
         self.pid = os.getpid()
 
 

@@ -6,12 +6,13 @@ import contextlib
 import os
 import socket
 import time
+import zlib
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
 from ddpguard._capture import sites, torch_access
 from ddpguard._capture.guard import guard
-from ddpguard._record import facts, processes, sockets
+from ddpguard._record import facts, processes, sockets, sources
 
 ALLOWED_VARIABLES = [
     "RANK",
@@ -47,6 +48,9 @@ ALLOWED_VARIABLES = [
     "NCCL_IB_DISABLE",
     "NCCL_SHM_DISABLE",
     "NCCL_MULTI_RANK_GPU_ENABLE",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+    "TORCH_NCCL_BLOCKING_WAIT",
+    "TORCH_NCCL_USE_COMM_NONBLOCKING",
 ]
 _VARIABLE_OF = {
     "rank": "RANK",
@@ -85,7 +89,7 @@ def describe(arguments: dict[str, Any]) -> facts.Rendezvous:
     elif method == "file":
         values["path"] = url.path
     else:
-        values.update(_endpoint_of(store))
+        values.update(_endpoint_of(store), **_team_of(store))
     backend = str(arguments.get("backend") or "").lower()
     limit = arguments.get("timeout")
     given = hasattr(limit, "total_seconds")
@@ -110,6 +114,31 @@ def _endpoint_of(store: Any) -> dict[str, str]:
     return {name: str(getattr(store, name)) for name in names if hasattr(store, name)}
 
 
+def _team_of(store: Any) -> dict[str, str]:
+    """Return a token that is equal for all who see the same keys through a wrapped store.
+
+    Several jobs may share one store under prefixes, which Python cannot read. So the first to come
+    leaves a token under the prefix.
+    """
+    distributed = torch_access.distributed()
+    if store is None or type(store) in (distributed.TCPStore, distributed.FileStore):
+        return {}
+    with contextlib.suppress(Exception):  # torch is about to fail too, or the store lacks the call
+        token = store.compare_set("ddpguard/team", "", os.urandom(8).hex())
+        return {"team": f"{zlib.crc32(token):x}"} if token else {}
+    return {}
+
+
+def _nccl_settings() -> dict[str, str]:
+    """Return the allowed variables that NCCL takes from its configuration files."""
+    found = {}
+    for path in ("/etc/nccl.conf", os.environ.get("NCCL_CONF_FILE") or "~/.nccl.conf"):
+        for line in sources.lines_of(os.path.expanduser(path)):
+            name, _, value = line.strip().partition("=")
+            found.update({name: value[:300]} if name in ALLOWED_VARIABLES else {})
+    return found
+
+
 def identity(rendezvous: facts.Rendezvous | None) -> facts.Identity:
     values = rendezvous.values if rendezvous else {}
 
@@ -118,6 +147,8 @@ def identity(rendezvous: facts.Rendezvous | None) -> facts.Identity:
         return as_number(next(filter(None, texts), None), default)
 
     environ = {name: os.environ[name][:300] for name in ALLOWED_VARIABLES if name in os.environ}
+    if rendezvous and "nccl" in rendezvous.backend:
+        environ = {**_nccl_settings(), **environ}
     if _ORIGINAL_PORT and "TORCHELASTIC_RUN_ID" in environ:
         environ["MASTER_PORT"] = _ORIGINAL_PORT
     return facts.Identity(
@@ -145,10 +176,10 @@ def job_key(rendezvous: facts.Rendezvous | None) -> str:
     else:
         has_siblings = rendezvous is not None or "RANK" in os.environ
         endpoint = f"process {os.getppid() if has_siblings else os.getpid()}"
-    namespace = ""
-    with contextlib.suppress(OSError):
-        namespace = os.readlink("/proc/self/ns/net")
-    return " ".join([endpoint, namespace, *(os.environ.get(name, "") for name in _JOB_VARIABLES)])
+    # A monitor must be able to reach the store, and to see the ranks' pids.
+    namespaces = map(processes.namespace, ("net", "pid"))
+    variables = (os.environ.get(name, "") for name in _JOB_VARIABLES)
+    return " ".join([endpoint, values.get("team", ""), *namespaces, *variables])
 
 
 def rank_variable() -> str:

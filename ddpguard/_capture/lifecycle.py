@@ -13,6 +13,7 @@ from ddpguard._capture import (
     devices,
     exits,
     functional,
+    group_names,
     groups,
     launch,
     probing,
@@ -30,16 +31,19 @@ from ddpguard._record import facts, sockets, view
 
 @safely
 def _before_setup(original: Any, args: Any, kwargs: Any) -> bool:
+    if torch_access.c10d().is_initialized():
+        return False
     try:
         arguments = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
         rendezvous = launch.describe(arguments)
     except (TypeError, ValueError):  # torch is about to say what is wrong
         return False
-    if torch_access.c10d().is_initialized() or rendezvous.backend in groups.PRETEND_BACKENDS:
+    if rendezvous.backend in groups.PRETEND_BACKENDS:
         return False
     if guard.recorder is not None:
         attempt.open_record(rendezvous)
     guard.status.phase, guard.status.rendezvous = facts.SETUP, rendezvous
+    group_names.start_over()
     devices.before_setup(rendezvous, arguments.get("device_id"))
     probing.withdraw()
     attempt.open_record(rendezvous)
@@ -125,7 +129,8 @@ def _before_leaving(group: Any = None) -> bool:
     guard.status.leaving = exits.under_way() or leaving
     guard.post_status()
     verdict = guard.ask_for_verdict()
-    if verdict is not None and error is None and threading.main_thread().is_alive():
+    is_recovering = error is not None or guard.status.failure is not None
+    if verdict is not None and not is_recovering and threading.main_thread().is_alive():
         raise FindingError(verdict)
     return True
 
@@ -147,6 +152,22 @@ def _wrap_leaving(original: Any) -> Any:
     return destroy_process_group
 
 
+def _wrap_shrink(original: Any) -> Any:
+    """Shrinking the default group destroys it, and installs another without a set-up."""
+
+    def shrink_group(*args: Any, **kwargs: Any) -> Any:
+        group = original(*args, **kwargs)
+        if group is torch_access.distributed().group.WORLD:
+            group_names.start_over()
+            after_setup()
+        else:
+            groups.note_derived(group)
+        return group
+
+    return shrink_group
+
+
 def install() -> None:
+    patch_everywhere(torch_access.c10d(), "shrink_group", _wrap_shrink)
     patch_everywhere(torch_access.c10d(), "init_process_group", _wrap_setup)
     patch_everywhere(torch_access.c10d(), "destroy_process_group", _wrap_leaving)

@@ -9,10 +9,12 @@ from __future__ import annotations
 import operator
 import sys
 from threading import get_ident
+from types import FrameType
 from typing import Any, Tuple
 
 from ddpguard._capture import collectives, completion, ddp, sites, torch_access
-from ddpguard._capture.guard import absorb, guard
+from ddpguard._capture.failsafe import CALLS
+from ddpguard._capture.guard import guard
 from ddpguard._capture.recorder import Recorder, Ticket
 from ddpguard._capture.torch_access import autograd, gradient_version
 from ddpguard._record import facts, layout, view
@@ -32,6 +34,7 @@ class Pass:
     __slots__ = (
         "armed",
         "calls_before",
+        "frame",
         "hooks",
         "is_outermost",
         "is_queued",
@@ -41,7 +44,8 @@ class Pass:
         "tickets",
     )
 
-    def __init__(self, recorder: Recorder, armed: list[Armed]) -> None:
+    def __init__(self, recorder: Recorder, armed: list[Armed], frame: FrameType) -> None:
+        self.frame: FrameType | None = frame  # of the wrapper of `backward`
         self.recorder, self.armed = recorder, armed
         self.thread, self.is_outermost = get_ident(), not running
         self.site = self.calls_before = 0
@@ -50,9 +54,8 @@ class Pass:
         self.is_queued = False
 
     def open(self, roots: Any) -> None:
-        """Two calls below the wrapper of `backward`."""
         recorder = self.recorder
-        self.site = running[0].site if running else recorder.sites.number(sys._getframe(3))
+        self.site = running[0].site if running else recorder.site(self.frame)
         self.calls_before = recorder.count
         self.hooks = autograd.hook_roots(roots, self._queue)
         stream = None if running else self.armed[0][0].stream
@@ -74,14 +77,14 @@ class Pass:
                 self.is_queued = True
                 autograd.queue_callback(self._before_waiting)
         except Exception as error:
-            absorb(error)
+            CALLS.fail(error)
 
     def _before_waiting(self) -> None:
         try:
-            if guard.on:
+            if CALLS.is_on:
                 self._note_reductions()
         except Exception as error:
-            absorb(error)
+            CALLS.fail(error)
 
     def _note_reductions(self) -> None:
         """Record the reductions in order, up to the first that may or may not be complete."""
@@ -103,11 +106,11 @@ class Pass:
         if guard.status.unused is not None:
             guard.status.unused = None
             guard.post_status()
-        ticket = recorder.latest
+        ticket, frame = recorder.latest, self.frame or sys._getframe()
         if not replica.python_hook:
-            ticket = replica.begin(replica.gradients, self.site, self.thread)
+            ticket = replica.begin(replica.gradients, frame, self.site, self.thread)
         elif ticket and ticket.index > self.calls_before and ticket.state == view.EXPECTED:
-            collectives.begin_wait([ticket])  # the hook made the real calls, and they were seen
+            collectives.begin_wait([ticket], frame)  # the hook made the calls, and they were seen
         else:
             ticket = None
         if ticket is not None:
@@ -117,6 +120,7 @@ class Pass:
     def close(self) -> None:
         """Also after an exception."""
         running.remove(self)
+        self.frame = None  # it holds this object, and the loss with it
         for hook in self.hooks:
             hook.remove()
         if self.is_outermost:
@@ -140,7 +144,7 @@ class Pass:
         if not _was_reached(replica, times, version) or (not self.is_outermost and any(same)):
             return
         # Two timings can be equal by chance, so the reducer has the last word.
-        if not any(same) or not torch_access.reduction_is_unfinished(reducer):
+        if not any(same) or not torch_access.reduction_is_unfinished(replica.ddp()):
             self._reduced(replica, times)
         else:
             _note_unused(replica, [name for name, stale in zip(replica.names, same) if stale])

@@ -4,12 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
+
+from ddpguard._capture import torch_access
 
 Wrap = Callable[[Any], Callable[..., Any]]
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _MARK = "_ddpguard_wrapper"
+# `warnings` and `logging` skip frames from a file with these words when they count `stacklevel`.
+_SKIPPED = " (skipped by warnings, like importlib._bootstrap)"
+
+
+def skipped_by_warnings(function: Function) -> Function:
+    """Keep a function that calls torch from being named as the line behind torch's warnings."""
+    code = function.__code__
+    function.__code__ = code.replace(co_filename=code.co_filename + _SKIPPED)
+    return function
 
 
 def patch(owner: Any, name: str, wrap: Wrap) -> Any:
@@ -19,12 +33,13 @@ def patch(owner: Any, name: str, wrap: Wrap) -> Any:
     original = getattr(owner, name)
     if getattr(original, _MARK, False):
         return original
-    wrapper = wrap(original)
+    wrapper = skipped_by_warnings(wrap(original))
     with contextlib.suppress(AttributeError, TypeError):
         functools.update_wrapper(wrapper, original)
     # pybind11 goes by a frame's name to tell an override from a call of the base class's method.
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)
     setattr(wrapper, _MARK, True)
+    torch_access.script_as(original, wrapper)
     setattr(owner, name, wrapper)
     return wrapper
 
@@ -54,3 +69,11 @@ def before(hook: Callable[..., object]) -> Wrap:
         return wrapper
 
     return wrap
+
+
+def by_name(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Return a call's arguments by name, or none if the function is about to refuse them."""
+    try:
+        return dict(inspect.signature(function).bind(*args, **kwargs).arguments)
+    except (TypeError, ValueError):
+        return {}

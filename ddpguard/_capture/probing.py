@@ -8,10 +8,14 @@ import threading
 import time
 from typing import Any
 
+from ddpguard import _background
 from ddpguard._capture import launch, signals, threads
-from ddpguard._capture.guard import guard, safely
+from ddpguard._capture.failsafe import Check
+from ddpguard._capture.guard import guard
 from ddpguard._record import frames, probes, processes
 from ddpguard._record.facts import Process
+
+_STACKS = Check("the recording of loader workers' and starting ranks' stacks")
 
 
 class _Publisher:
@@ -21,8 +25,7 @@ class _Publisher:
         self.stopping = threading.Event()
         self.lock = threading.Lock()
         signals.dump_into(self.stem)
-        self.thread = threading.Thread(target=self._run, name=threads.THREAD_NAME, daemon=True)
-        self.thread.start()
+        _background.Task(self._run)
 
     def _run(self) -> None:
         with contextlib.suppress(Exception):  # a missing stack is no reason to bother anyone
@@ -62,6 +65,7 @@ def withdraw() -> None:
             probes.withdraw(publisher.stem)
 
 
+@_STACKS
 def publish_starting_rank() -> None:
     if guard.recorder is None and os.getpid() not in _publishers and launch.is_launched_rank():
         with contextlib.suppress(OSError):
@@ -69,7 +73,7 @@ def publish_starting_rank() -> None:
             _publishers[os.getpid()] = _Publisher("starting", rank=rank)
 
 
-@safely
+@_STACKS
 def publish_worker(*_: Any, **__: Any) -> None:
     import multiprocessing
 

@@ -6,27 +6,29 @@ import sys
 from typing import Any
 
 from ddpguard._capture import context, probing, torch_access
-from ddpguard._capture.guard import guard, safely
+from ddpguard._capture.failsafe import Check
+from ddpguard._capture.guard import guard
 from ddpguard._capture.patching import before, patch
 
 _optimizers: list[bool] = []
+_LOADERS = Check("the recording of epochs and DataLoaders")
 
 
 def has_trained() -> bool:
     return bool(_optimizers)
 
 
-@safely
+@_LOADERS
 def _before_optimizer(*_: Any, **__: Any) -> None:
     _optimizers[:] = [True]
 
 
-@safely
+@_LOADERS
 def _before_epoch(_: Any, epoch: Any = None) -> None:
     context.set_epoch(epoch)
 
 
-@safely
+@_LOADERS
 def _before_loading(loader: Any) -> None:
     if loader.num_workers > guard.status.devices.loader_workers:
         guard.status.devices.loader_workers = loader.num_workers
@@ -39,7 +41,7 @@ def _wrap_worker(original: Any) -> Any:
         try:
             return original(*args, **kwargs)
         finally:
-            safely(probing.withdraw)()
+            _LOADERS(probing.withdraw)()
 
     return work
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 import threading
 import time
@@ -9,6 +10,7 @@ from types import FrameType
 from typing import Any, Tuple
 
 from ddpguard._capture import raised, torch_access
+from ddpguard._capture.failsafe import Check
 from ddpguard._capture.guard import guard
 from ddpguard._capture.sites import Sites
 from ddpguard._errors import FindingError
@@ -20,26 +22,38 @@ from ddpguard._record.writer import RecordWriter, encode_signature
 _CALL_SIZE = CALL.size
 _MOST_SUCCESSIONS, _LANDMARKS_KEPT = 4096, 32
 _COUNT, _STEP = layout.COUNT_AT // 8, layout.STEP_AT // 8
-
+_LINES = Check("the recording of each call's line")
 
 Encoded = Tuple[bytes, int, int]  # a signature's text, fingerprint and floating-point elements
 
 
-def encode(signature: view.Signature) -> Encoded:
+def encode(signature: view.Signature, backend: str = "") -> Encoded:
     floats = (signature.elements or 0) if "float" in signature.dtype else 0
-    return encode_signature(signature), view.fingerprint(signature), floats
+    return encode_signature(signature), view.fingerprint(signature.as_sent_by(backend)), floats
 
 
 class Stream:
     """This rank's place on one channel."""
 
-    __slots__ = ("channel", "digest", "issuer", "last_work", "number", "position", "site")
+    __slots__ = (
+        "channel",
+        "completes",
+        "digest",
+        "is_in_doubt",
+        "issuer",
+        "last_work",
+        "number",
+        "position",
+        "site",
+    )
 
     def __init__(self, channel: facts.Channel, number: int) -> None:
         self.channel, self.number = channel, number
         self.position = self.digest = self.site = 0
         self.issuer = 0  # the thread that is handing a call to the backend
         self.last_work: Any = None  # only on a queued backend without CUDA
+        self.completes = False  # such a backend has been seen to report the end of a call
+        self.is_in_doubt = False  # a call failed as it was issued, and may have taken no position
 
 
 class Ticket:
@@ -50,6 +64,7 @@ class Ticket:
         "device",
         "digest",
         "index",
+        "lane",
         "position",
         "recorder",
         "started",
@@ -71,6 +86,7 @@ class Ticket:
         self.position = stream.position
         self.state_at = STATES_AT + index % SLOTS
         self.device = -1  # its CUDA device on a queued backend
+        self.lane = 0  # the CUDA stream that was current when it was issued
         self.started: Any = None  # a CUDA event, while waits are being timed
         self.uncertain = False  # it may complete without every member
 
@@ -84,6 +100,15 @@ class Ticket:
         recorder = self.recorder
         is_kept = recorder.count - self.index < SLOTS
         return recorder.ring[self.state_at] if is_kept else view.DONE
+
+    def block_in(self, frame_id: int) -> None:
+        """Note the frame that waits for it, so that the watcher can tell when the wait is left."""
+        self.recorder.waiting_frames[self.index % SLOTS] = frame_id
+
+    def clear_flags(self, flags: int) -> None:
+        if self.recorder.count - self.index < SLOTS:
+            at = CALLS_AT + self.index % SLOTS * _CALL_SIZE + layout.FLAGS_OFFSET
+            self.recorder.ring[at] &= ~flags
 
     def await_in(self, lane: int, state: int, flags: int = 0) -> None:
         recorder, slot = self.recorder, self.index % SLOTS
@@ -123,6 +148,7 @@ class Recorder:
         self.adapter_counts = False  # a framework says what the step is
         self.flags = 0  # given to every call
         self.latest: Ticket | None = None
+        self.waiting_frames = [0] * SLOTS  # for each blocked call, the id of its wrapper's frame
         self.groups: dict[int, Any] = {}
         self.floats = 0  # in all of the script's own calls
         self.waited = 0.0  # seconds that the training thread has been held in calls
@@ -158,7 +184,13 @@ class Recorder:
                 self.words[_STEP] = self.step = count
 
     def begin(
-        self, stream: Stream, encoded: Encoded, site: int, lane: int = 0, flags: int = 0
+        self,
+        stream: Stream,
+        encoded: Encoded,
+        site: int,
+        lane: int = 0,
+        flags: int = 0,
+        frame_id: int = 0,
     ) -> Ticket:
         """Record a call as blocked, before it is made.
 
@@ -198,6 +230,7 @@ class Recorder:
                 flags | self.flags,
                 text,
             )
+            self.waiting_frames[slot] = frame_id
             ring[STATES_AT + slot] = view.BLOCKED
             succession, stream.site = stream.site << 32 | site, site
             if succession not in self._successions:
@@ -206,6 +239,8 @@ class Recorder:
             ring[at : at + 16] = POSITION.pack(position, index)
             self.words[_COUNT] = self.count = index
             ticket = self.latest = Ticket(self, stream, index, digest, now, thread)
+        if stream.is_in_doubt:
+            guard.mark_opaque(stream.channel.family)
         if guard.status.exit is not None:  # a late exit handler is still making calls
             guard.status.exit = None
             guard.post_status()
@@ -226,7 +261,27 @@ class Recorder:
             self.waited += time.monotonic() - ticket.at
 
     def site(self, frame: FrameType | None) -> int:
-        return self.sites.number(frame)
+        """Return the number of the call chain that ends in `frame`, or 0 if it is unknown."""
+        try:
+            return self.sites.number(frame) if _LINES.is_on else 0
+        except Exception as error:
+            _LINES.fail(error)
+            return 0
+
+    def slots_in(self, state: int) -> list[int]:
+        found, at = [], STATES_AT - 1
+        while (at := self.ring.find(bytes([state]), at + 1, CALLS_AT)) >= 0:
+            found.append(at - STATES_AT)
+        return found
+
+    def give_up(self, slot: int) -> None:
+        """Stop counting a call as a wait, since nothing will tell of its end."""
+        self.ring[STATES_AT + slot] = view.OPEN
+
+    def set_timeout(self, stream: Stream, timeout: float | None) -> None:
+        if timeout not in (None, stream.channel.timeout):
+            stream.channel = dataclasses.replace(stream.channel, timeout=timeout)
+            self.writer.note(facts.Note(stream.number, channel=stream.channel))
 
     def _note_exception(self, error: BaseException | None) -> int:
         ending = raised.that_ended_the_script()

@@ -38,7 +38,9 @@ METHODS = {
         "reduce_scatter_tensor_coalesced": _method(
             "reduce_scatter", "output_tensors input_tensors opts", 1, reduces=True
         ),
-        "gather": _method("gather", "output_tensors input_tensors opts", 1, rooted=True),
+        "gather gather_single gather_into_tensor": _method(
+            "gather", "output_tensors input_tensors opts", 1, rooted=True
+        ),
         "scatter": _method("scatter", "output_tensors input_tensors opts", 0, rooted=True),
         "alltoall alltoall_base all_to_all_single": _method("all_to_all", "output input", 1),
         "barrier": _method("barrier", "opts", None),
@@ -63,6 +65,13 @@ def flatten(value: Any) -> list[Any]:
     return [tensor for item in value for tensor in flatten(item)]
 
 
+def is_discarded(op: str, tensors: list[Any], backend: str) -> bool:
+    """Return whether the backend drops the call, as NCCL does an empty collective."""
+    if backend != "nccl" or not tensors or tensors[0].numel():
+        return False
+    return op not in ("send", "recv", "all_to_all") and not any(t.numel() for t in tensors)
+
+
 def _find(extras: list[Any], attribute: str) -> Any:
     """The options object holds it, or else the shorter overloads take it directly."""
     for value in extras:
@@ -73,7 +82,7 @@ def _find(extras: list[Any], attribute: str) -> Any:
     return next((v for v in extras if type(v).__name__ in (wanted, "RedOpType")), None)
 
 
-def of_call(method: Method, tensors: list[Any], args: Any, kwargs: Any) -> Encoded:
+def of_call(method: Method, tensors: list[Any], args: Any, kwargs: Any, backend: str) -> Encoded:
     reduce_op: int | str | None = None
     root = None
     if method.op == "all_to_all" and [type(s) is list and not s for s in args[2:4]] == [True, True]:
@@ -87,22 +96,34 @@ def of_call(method: Method, tensors: list[Any], args: Any, kwargs: Any) -> Encod
             root = next((v for v in extras if type(v) is int), None)
             root = root if root is not None else _find(extras, "rootRank")
             root = root if type(root) is int else 0
-    return of_tensors(method.op, tensors, reduce_op, root)
+    return of_tensors(method.op, tensors, reduce_op, root, backend)
 
 
 def of_tensors(
-    op: str, tensors: list[Any], reduce_op: int | str | None, root: int | None, times: int = 1
+    op: str,
+    tensors: list[Any],
+    reduce_op: int | str | None,
+    root: int | None,
+    backend: str,
+    times: int = 1,
 ) -> Encoded:
     if len(tensors) == 1:
         first = tensors[0]
-        key: tuple[object, ...] = (op, first.dtype, first.shape, reduce_op, root, times)
+        key: tuple[object, ...] = (op, first.dtype, first.shape, reduce_op, root, times, backend)
     else:
-        key = (op, reduce_op, root, times, *[(tensor.dtype, tensor.shape) for tensor in tensors])
+        key = (
+            op,
+            reduce_op,
+            root,
+            times,
+            backend,
+            *[(tensor.dtype, tensor.shape) for tensor in tensors],
+        )
     encoded = _cache.get(key)
     if encoded is None:
         if len(_cache) >= _MOST_CACHED:
             _cache.clear()
-        encoded = _cache[key] = encode(_signature(op, tensors, reduce_op, root, times))
+        encoded = _cache[key] = encode(_signature(op, tensors, reduce_op, root, times), backend)
     return encoded
 
 

@@ -6,8 +6,9 @@ import dataclasses
 import signal
 import sys
 import traceback
+import weakref
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from ddpguard._capture import context, torch_access
 from ddpguard._capture.guard import signal_handler_codes
@@ -64,8 +65,9 @@ class Sites:
     def __init__(self, writer: RecordWriter) -> None:
         self._writer = writer
         self._chains: dict[tuple[int, ...], _Chain] = {}
-        self._variants: dict[tuple[object, ...], int] = {}
+        self._variants: dict[tuple[object, ...], tuple[int, Callable[[], Any]]] = {}
         self._numbers: dict[Site, int] = {}
+        self._named: dict[tuple[int, Site], int] = {}
         self._codes: dict[int, Any] = {}  # kept alive, since chains name them by address
         self._count = 0
 
@@ -85,11 +87,19 @@ class Sites:
         module = _frame_at(start, module_depth).f_locals["self"] if module_depth >= 0 else None
         role = describe and context.role_of(describe, _frame_at(start, role_depth))
         variant = (number, id(module), role and role.name)
-        if variant not in self._variants and len(self._variants) < 4 * _MOST_CHAINS:
-            name = "" if module is None else _module_name([found for _, found in _modules(start)])
-            note = Note(base=number, site=Site(module=name[:160], role=role))
-            self._variants[variant] = (self._note(note) if name or role else 0) or number
-        return self._variants.get(variant, number)
+        known = self._variants.get(variant)
+        if known is not None and known[1]() is module:  # a new module may have an old one's id
+            return known[0]
+        if known is None and len(self._variants) >= 4 * _MOST_CHAINS:
+            return number
+        name = "" if module is None else _module_name([found for _, found in _modules(start)])
+        site = Site(module=name[:160], role=role)
+        if (number, site) not in self._named:
+            noted = self._note(Note(base=number, site=site)) if name or role else 0
+            self._named[number, site] = noted or number
+        reference = (lambda: None) if module is None else weakref.ref(module)
+        self._variants[variant] = self._named[number, site], reference
+        return self._named[number, site]
 
     def _add(self, key: tuple[int, ...], start: FrameType | None) -> _Chain:
         if len(self._chains) >= _MOST_CHAINS:

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 import time
+import traceback
 from types import FrameType
 from typing import Any
 
+from ddpguard import _background
 from ddpguard._capture import raised
 from ddpguard._record import facts, frames
 
-THREAD_NAME = "ddpguard"
+CALLBACK_THREAD = "ddpguard-callbacks"
 _MOST_THREADS = 6
-_WAITING_FILES = tuple(
-    os.path.join(os.path.dirname(os.path.abspath(__file__)), f"{name}.py")
-    for name in ("collectives", "completion", "ddp")
-)
 # Their background threads only log, load or feed.
 _HARMLESS = frozenset(
     [
@@ -60,25 +57,27 @@ def _is_harmless(thread: threading.Thread | None, stack: list[frames.RawFrame]) 
     return owners <= _HARMLESS and not any("/torch/distributed/" in file for file, _, _ in stack)
 
 
-def others_could_call(in_backward: set[int], of_backends: set[threading.Thread]) -> bool:
-    """Whether a thread besides the waiting one could run the user's code."""
+def by_frame() -> dict[int, int]:
+    """Return the thread of each frame that is running, by the frame's id."""
+    return {
+        id(frame): ident
+        for ident, innermost in sys._current_frames().items()
+        for frame, _ in traceback.walk_stack(innermost)
+    }
+
+
+def others_could_call(waiting: set[int], of_backends: set[threading.Thread]) -> bool:
+    """Return whether a thread besides those that wait in a call could run the user's code."""
     threads = {thread.ident: thread for thread in threading.enumerate()}
-    waiting = free = 0
+    free = 0
     for ident, frame in sys._current_frames().items():
-        thread, stack = threads.get(ident), list(frames.walk(frame))
-        if thread in of_backends or (thread and thread.name.startswith(THREAD_NAME)):
-            continue
-        if ident in in_backward or any(file in _WAITING_FILES for file, _, _ in stack):
-            waiting += 1
-        elif not _is_harmless(thread, stack):
-            free += 1
+        thread = threads.get(ident)
+        is_own = _background.is_background_thread(ident) or (
+            thread and thread.name == CALLBACK_THREAD
+        )
+        if ident not in waiting and not is_own and thread not in of_backends:
+            free += not _is_harmless(thread, list(frames.walk(frame)))
     return free > (0 if waiting else 1)
-
-
-def any_is_in_a_call() -> bool:
-    own = threading.get_ident()
-    stacks = (frames.walk(frame) for ident, frame in sys._current_frames().items() if ident != own)
-    return any(file in _WAITING_FILES for stack in stacks for file, _, _ in stack)
 
 
 def main_frame() -> FrameType | None:
@@ -91,7 +90,7 @@ def stacks() -> facts.Stacks:
     found = []
     for thread in sorted(threading.enumerate(), key=lambda thread: thread is not main):
         stack = list(frames.walk(current.get(thread.ident or 0)))
-        if not thread.name.startswith(THREAD_NAME) and not _is_harmless(thread, stack):
+        if thread.name != CALLBACK_THREAD and not _is_harmless(thread, stack):
             found.append(facts.Thread(thread.name[:60], frames.to_site(stack)))
     errors: dict[object, Any] = getattr(sys, "_current_exceptions", dict)()  # Python 3.10
     error = errors.get(main.ident)

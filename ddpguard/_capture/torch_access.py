@@ -6,6 +6,7 @@ Nothing here starts CUDA, and nothing imports a part of torch that the job has n
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 from types import FrameType
 from typing import Any, Callable, Iterator
@@ -16,6 +17,7 @@ START_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
 BROADCAST_COALESCED, VERIFY_PARAMETERS = "_broadcast_coalesced", "_verify_params_across_processes"
 REBUILD_BUCKETS, DELAYED_REDUCTION = "_rebuild_buckets", "_delay_all_reduce"
 JOIN_GRADIENTS, JOIN_USED_MAP = "_match_all_reduce_for_bwd_pass", "_match_unused_params_allreduce"
+TIME_ESTIMATOR, SET_TIMEOUT = "_time_estimator", "_set_pg_timeout"
 LAZY_CUDA_INIT = "_lazy_init"
 LOADER_WORKER = ("torch.utils.data._utils.worker", "_worker_loop")
 LOADER_ITERATOR = ("torch.utils.data.dataloader", "_BaseDataLoaderIter")
@@ -38,6 +40,15 @@ def distributed() -> Any:
 
 def work_class() -> Any:
     return torch()._C._distributed_c10d.Work
+
+
+def has_own_completion(work: Any) -> bool:
+    """Return whether a `Work` class that is written in Python defines `is_completed`."""
+    return any(
+        inspect.isfunction(inspect.unwrap(vars(kind)["is_completed"]))
+        for kind in type(work).__mro__
+        if "is_completed" in vars(kind)
+    )
 
 
 def versions() -> dict[str, str]:
@@ -66,6 +77,8 @@ def describe_group(group: Any) -> tuple[str, list[int], str] | None:
     backend = str(entry[0])
     if backend == "undefined":
         backend = str(c10d().get_backend_config(group))
+    if group is distributed().group.WORLD:  # after `shrink_group` torch lists the old ranks
+        return "0", list(range(len(ranks))), backend.lower()
     return str(name), sorted(ranks, key=ranks.get), backend.lower()
 
 
@@ -138,6 +151,14 @@ def is_placeholder(tensor: Any) -> bool:
     return any(name in ("FakeTensor", "FunctionalTensor") for name in names)
 
 
+def script_as(original: Any, wrapper: Any) -> None:
+    """Have TorchScript, which knows torch's functions by identity, take a wrapper for its own."""
+    builtins: Any = sys.modules.get("torch.jit._builtins")
+    operator = builtins and builtins._find_builtin(original)
+    if operator:
+        builtins._register_builtin(wrapper, operator)
+
+
 def hide_from_compiler(dynamo: Any) -> None:
     rules: Any = getattr(dynamo, "trace_rules", None)
     (rules if hasattr(rules, "add") else dynamo.skipfiles).add("ddpguard")
@@ -196,9 +217,15 @@ def parameters_ignored_by(ddp: Any) -> list[Any]:
     return [p for name, p in ddp.module.named_parameters() if name in ignored] if ignored else []
 
 
-def forward_arguments(frame: FrameType) -> tuple[Any, Any] | None:
+def is_syncing_state(caller: FrameType | None) -> bool:
+    """Return whether a broadcast comes from DDP's copying of a whole module, or its helper."""
+    callers = (caller, caller and caller.f_back)
+    return any(frame and frame.f_code.co_name in STATE_SYNC_FUNCTIONS for frame in callers)
+
+
+def forward_arguments(frame: FrameType | None) -> tuple[Any, Any] | None:
     """If `frame` is DDP's forward pass, or a subclass's copy of it."""
-    if frame.f_code.co_varnames[:3] != ("self", "inputs", "kwargs"):
+    if frame is None or frame.f_code.co_varnames[:3] != ("self", "inputs", "kwargs"):
         return None
     variables = frame.f_locals
     return variables["inputs"], variables["kwargs"]
@@ -264,14 +291,19 @@ def has_python_comm_hook(ddp: Any) -> bool:
     return bool(name) and not name.startswith("BuiltinCommHookType")
 
 
-def reduction_is_unfinished(reducer: Any) -> bool:
-    """Call it only where a reduction was cut short or has just ended."""
+def reduction_is_unfinished(ddp: Any) -> bool:
+    """Return whether the reducer still lacks gradients, or True if it cannot be asked.
+
+    Call it only where a reduction was cut short or has just ended.
+    """
     try:
-        if hasattr(reducer, "_check_reducer_finalized"):
-            reducer._check_reducer_finalized()
+        if hasattr(ddp.reducer, "_check_reducer_finalized"):
+            ddp.reducer._check_reducer_finalized()
+        elif ddp._has_rebuilt_buckets or (ddp.find_unused_parameters and not ddp.static_graph):
+            # It makes the same check first. Only in these cases is it sure not to broadcast.
+            getattr(ddp.reducer, REBUILD_BUCKETS)()
         else:
-            # It makes the same check first. Past that it acts only once, as the next forward would.
-            getattr(reducer, REBUILD_BUCKETS)()
+            return True
     except RuntimeError:
         return True
     return False

@@ -7,16 +7,30 @@ import dataclasses
 import threading
 import time
 
+from ddpguard import _background
 from ddpguard._capture import completion, groups, passes, raised, signals, threads
-from ddpguard._capture.guard import guard, safely, warn
+from ddpguard._capture.failsafe import CALLS, Check
+from ddpguard._capture.guard import describe_fault, guard, safely, warn
 from ddpguard._capture.recorder import Recorder
 from ddpguard._capture.training import state as training
-from ddpguard._finding import ERROR, Finding
+from ddpguard._finding import ERROR
 from ddpguard._record import events, layout, view
 from ddpguard._record.sidecar import Sidecar
 
 _PERIOD, _PERIOD_IN_MOTION = 0.2, 0.4
 _QUIET_AFTER, _STACKS_EVERY, _SUSPENDED_AFTER = 0.3, 1.0, 2.0
+_THREADS = Check("the look at this rank's threads and stacks")
+_POSTING = Check("the recording of data for the checks of silent failures")
+
+
+@CALLS
+def _poll_queues() -> None:
+    completion.queues.poll()
+
+
+@_POSTING
+def _post_training(recorder: Recorder, at_once: bool = False) -> None:
+    training.post(recorder, at_once)
 
 
 class Watcher:
@@ -24,26 +38,27 @@ class Watcher:
         self.monitor = Sidecar(recorder.attempt)
         self._recorder, self._writer = recorder, recorder.writer
         self._events = events.EventReader(recorder.attempt)
-        self._thread = threading.Thread(target=self._run, name=threads.THREAD_NAME, daemon=True)
+        self._task: _background.Task[None] | None = None
         self._stopping = threading.Lock()  # held until then; far cheaper to wait on than an Event
         self._stopping.acquire()
         self._beating, self._delivering = threading.RLock(), threading.Lock()
         self._callbacks: threading.Thread | None = None
         self._awake_since = self._beat_at = self._stacks_at = time.monotonic()
-        self._moved_at, self._calls, self._abandoned_at = self._awake_since, 0, -1
+        self._moved_at, self._calls = self._awake_since, 0
+        self._abandoned: set[int] = set()
         self._other_threads = True
         self._period = _PERIOD
 
     def start(self) -> None:
         self.monitor.ensure_running()
-        self._thread.start()
+        self._task = _background.Task(self._run)
         self.beat()  # now with the thread's id, in case the script takes the GIL and keeps it
 
     def stop(self) -> None:
         with contextlib.suppress(RuntimeError):  # it was stopped before
             self._stopping.release()
-        if self._thread.is_alive() and threading.current_thread() is not self._thread:
-            self._thread.join(2)
+        if self._task is not None and self._task.ident != threading.get_ident():
+            self._task.wait(2)
 
     def _run(self) -> None:
         while guard.on and not self._stopping.acquire(timeout=self._period):
@@ -51,8 +66,8 @@ class Watcher:
 
     @safely
     def _tick(self) -> None:
-        completion.queues.poll()
-        training.post(self._recorder)
+        _poll_queues()
+        _post_training(self._recorder)
         now, has_moved = time.monotonic(), self._recorder.count != self._calls
         if has_moved:
             self._moved_at, self._calls = now, self._recorder.count
@@ -60,14 +75,15 @@ class Watcher:
         self._period = _PERIOD_IN_MOTION if has_moved and not completion.queues.is_used else _PERIOD
         is_quiet = now - self._moved_at >= _QUIET_AFTER
         # A job that is making calls needs no proof of a deadlock, so its threads are not read.
-        self._other_threads = not is_quiet or threads.others_could_call(
-            {this.thread for this in list(passes.running) if this.is_waiting},
-            set(groups.backend_threads),
-        )
-        is_outdated = self._stacks_at <= self._moved_at or now - self._stacks_at > _STACKS_EVERY
-        if is_quiet and is_outdated:
-            self._post_stacks()
-            self._clear_abandoned_waits()
+        self._other_threads = not is_quiet or self._look_at_threads(now) is not False
+        if not is_quiet:
+            self._abandoned.clear()
+        if not CALLS.is_on:
+            for slot in [
+                *self._recorder.slots_in(view.BLOCKED),
+                *self._recorder.slots_in(view.QUEUED),
+            ]:
+                self._recorder.give_up(slot)
         if guard.status.uncaught is None and not threading.main_thread().is_alive():
             error = raised.that_ended_the_script()
             if error is not None:  # other threads keep the process from exiting
@@ -77,14 +93,24 @@ class Watcher:
         self.deliver()
         self.monitor.revive(is_needed=not has_moved)
 
-    def _clear_abandoned_waits(self) -> None:
-        """An exception from a signal handler can leave a call marked as blocked."""
-        ring, blocked = self._recorder.ring, bytes([view.BLOCKED])
-        at = ring.find(blocked, layout.STATES_AT, layout.CALLS_AT)
-        is_abandoned = at >= 0 and not passes.running and not threads.any_is_in_a_call()
-        if is_abandoned and at == self._abandoned_at and ring[at] == view.BLOCKED:
-            ring[at] = view.OPEN
-        self._abandoned_at = at if is_abandoned else -1
+    @_THREADS
+    def _look_at_threads(self, now: float) -> bool:
+        """Post the stacks, and return whether a thread that is not waiting could make a call."""
+        recorder, threads_by_frame = self._recorder, threads.by_frame()
+        waiters = {
+            slot: threads_by_frame.get(recorder.waiting_frames[slot])
+            for slot in recorder.slots_in(view.BLOCKED)
+        }
+        # An exception from a signal handler can leave a call marked as blocked.
+        abandoned = {slot for slot, thread in waiters.items() if thread is None}
+        for slot in abandoned & self._abandoned:
+            recorder.give_up(slot)
+        self._abandoned = abandoned
+        if self._stacks_at <= self._moved_at or now - self._stacks_at > _STACKS_EVERY:
+            self._post_stacks()
+        waiting = {thread for thread in waiters.values() if thread is not None}
+        waiting.update(this.thread for this in list(passes.running) if this.is_waiting)
+        return threads.others_could_call(waiting, set(groups.backend_threads))
 
     def _post_stacks(self) -> None:
         stacks = threads.stacks()
@@ -95,8 +121,8 @@ class Watcher:
 
     def refresh(self) -> None:
         """From any thread that is about to ask for a verdict."""
-        completion.queues.poll()
-        training.post(self._recorder, at_once=True)
+        _poll_queues()
+        _post_training(self._recorder, at_once=True)
         self.beat()
         self.monitor.revive()
 
@@ -111,7 +137,7 @@ class Watcher:
                 time.time(),
                 self._awake_since,
                 completion.queues.progress_at,
-                (self._thread.native_id or 0) if signals.can_dump() else 0,
+                self._task.native_id if self._task and signals.can_dump() else 0,
                 self._other_threads,
                 bool(guard.callbacks),
             )
@@ -122,19 +148,25 @@ class Watcher:
         with self._delivering:
             news = self._events.new_events()
             if news:
-                findings = [e.finding for e in news if e.kind == events.FINDING and e.finding]
-                verdicts = [e.finding for e in news if e.kind == events.STOPPING and e.finding]
-                arguments = (self._callbacks, findings, verdicts, self._events.offset)
+                earlier = self._callbacks
                 self._callbacks = threading.Thread(
-                    target=self._call_back, args=arguments, name="ddpguard-callbacks", daemon=True
+                    target=self._call_back,
+                    args=(earlier, news, self._events.offset),
+                    name=threads.CALLBACK_THREAD,
+                    daemon=True,
                 )
-                if (findings and guard.callbacks) or (arguments[0] and arguments[0].is_alive()):
+                has_findings = any(event.kind == events.FINDING for event in news)
+                if (has_findings and guard.callbacks) or (earlier and earlier.is_alive()):
                     self._start_or_run(self._callbacks)
                 else:
                     self._callbacks.run()
             callbacks = self._callbacks
-        is_another = callbacks is not threading.current_thread()
-        if patience and callbacks and callbacks.is_alive() and is_another:
+        if (
+            patience
+            and callbacks
+            and callbacks.is_alive()
+            and callbacks.ident != threading.get_ident()
+        ):
             callbacks.join(patience)
 
     @staticmethod
@@ -145,21 +177,29 @@ class Watcher:
             thread.run()
 
     def _call_back(
-        self,
-        earlier: threading.Thread | None,
-        findings: list[Finding],
-        verdicts: list[Finding],
-        offset: int,
+        self, earlier: threading.Thread | None, news: list[events.Event], offset: int
     ) -> None:
         if earlier and earlier.is_alive():
             earlier.join()
-        for finding in findings:
+        for finding in [e.finding for e in news if e.kind == events.FINDING and e.finding]:
             for callback in list(guard.callbacks):
                 try:
                     callback(finding)
                 except BaseException as error:
-                    warn(f"an on_finding callback raised {error!r}")
-        if guard.watcher is self:
-            guard.error = guard.error or next((f for f in findings if f.severity == ERROR), None)
-            guard.verdict = guard.verdict or next(iter(verdicts), None)
+                    warn(f"an on_finding callback raised {describe_fault(error)}")
+        for event in news if guard.watcher is self else ():
+            _note_event(event)
         self._writer.put(layout.DELIVERED_AT, offset)
+
+
+def _note_event(event: events.Event) -> None:
+    """Keep the findings that a failed call, or the next one, is to raise."""
+    finding = event.finding
+    if event.kind == events.FINDING and finding and finding.severity == ERROR:
+        guard.error = guard.error or finding
+    elif event.kind == events.STOPPING:
+        guard.verdict = guard.verdict or finding
+    elif event.kind == events.SUSPECTED:
+        guard.suspicion = finding
+    elif event.kind == events.RECOVERED and events.ends_suspicion(event, guard.suspicion):
+        guard.suspicion = None

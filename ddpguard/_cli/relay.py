@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import time
 
 from ddpguard._errors import RunFolderError
 from ddpguard._finding import ERROR, Finding
 from ddpguard._monitor.scribe import Scribe
 from ddpguard._present.log import Log
-from ddpguard._record import events, folders, processes, sidecar, supervision
+from ddpguard._record import events, folders, live, processes, sidecar, supervision
+from ddpguard._record.copier import Copier
 from ddpguard._record.facts import Process
 from ddpguard._record.reader import RecordReader, record_stems
 
@@ -27,6 +27,8 @@ class Relay:
         self._notes: list[events.Event] = []
         self._said: set[tuple[str, str]] = set()
         self._failed: set[str] = set()
+        self._has_faulted = False
+        self._helpers: set[str] = set()
         self._printed: set[str] = set()  # of the tasks on one host, the first prints for all
 
     @property
@@ -35,16 +37,15 @@ class Relay:
 
     @property
     def has_failed(self) -> bool:
-        return bool(self._failed)
+        """Whether an attempt had an error, and no later one ran without.
 
-    @property
-    def recovered(self) -> bool:
-        """A later attempt than the one that failed ran without an error."""
-        return bool(self._readers) and self.attempts[-1] not in self._failed
+        The script answers for the jobs that its ranks start, such as inference servers.
+        """
+        own = [attempt for attempt in self._readers if attempt not in self._helpers]
+        return bool(own) and own[-1] in self._failed
 
     def monitors_have_ended(self) -> bool:
-        watched = (a for a in self._readers if os.path.exists(sidecar.lock_path(a)))
-        return not any(sidecar.Sidecar(attempt).is_running() for attempt in watched)
+        return not any(map(sidecar.is_running, self._readers))
 
     def living_ranks(self) -> list[Process]:
         """With one `ddpguard run` for each task, these may be another supervisor's."""
@@ -63,6 +64,15 @@ class Relay:
                 events.append(attempt, events.Event(events.INTERRUPTED))
 
     def poll(self) -> None:
+        """Print what is new. It never raises, since the command must be seen to its end."""
+        try:
+            self._poll()
+        except Exception as error:
+            if not self._has_faulted:
+                self._log.message("note", f"an event could not be printed ({error!r})")
+            self._has_faulted = True
+
+    def _poll(self) -> None:
         for attempt in supervision.announced(self._supervisor):
             if attempt not in self._readers:
                 self._readers[attempt] = events.EventReader(attempt)
@@ -77,10 +87,12 @@ class Relay:
             finding, report, _ = self._held.pop(0)
             self._log.finding(finding, report)
         for attempt in self._failed & self._printed:
-            self._scribe.note_error(attempt)
+            self._scribe.note_error(live.copy_of(attempt))
 
     def _handle(self, attempt: str, event: events.Event) -> None:
-        finding, report = event.finding, os.path.dirname(attempt)
+        finding, report = event.finding, live.run_folder_of(attempt)
+        if event.kind == events.HELPER:
+            self._helpers.add(attempt)
         if event.kind == events.FINDING and finding is not None and finding.severity == ERROR:
             self._failed.add(attempt)
         if event.kind == events.UNSUPERVISED or attempt not in self._printed:
@@ -112,7 +124,10 @@ class Relay:
         for finding, report in last:
             self._log.finding(finding, report)
         # The verdict never waits for the page.
-        named = {os.path.dirname(attempt) for attempt in self._failed}
-        for run, attempt in {os.path.dirname(attempt): attempt for attempt in printed}.items():
-            if has_failed or run in named:
-                self._scribe.finish(attempt, is_named=run in named)
+        for attempt in printed:
+            if sidecar.was_killed(attempt):
+                Copier(attempt).flush()
+        named = {live.run_folder_of(attempt) for attempt in self._failed}
+        for run, attempt in {live.run_folder_of(attempt): attempt for attempt in printed}.items():
+            if run and (has_failed or run in named):
+                self._scribe.finish(live.copy_of(attempt), is_named=run in named)

@@ -40,6 +40,6 @@ def main(
 
 def for_an_issue(surveyed: run.Run) -> str:
     report, scene = surveyed.report, pictures.scene_of(surveyed)
-    overview = pictures.overview(scene, "", report.findings, report.notes, as_markdown.MOST_ROWS)
+    overview = pictures.overview(scene, "", report.findings, report.remarks, as_markdown.MOST_ROWS)
     anonymiser = Anonymiser(hosts.names(surveyed), os.path.expanduser("~"), scene.folder)
     return as_markdown.render(overview, anonymiser)

@@ -13,7 +13,7 @@ import tempfile
 import time
 from typing import Any
 
-from ddpguard import _boot, _settings
+from ddpguard import _background, _boot, _settings, _stdio
 from ddpguard._cli.relay import Relay
 from ddpguard._errors import DDPGuardError
 from ddpguard._monitor import stopping
@@ -41,27 +41,32 @@ def run(command: list[str], flags: dict[str, Any]) -> int:
         return _NOT_EXECUTABLE if exists else _NOT_FOUND
     if settings.disable:
         os.execvp(command[0], command)
+    _stdio.reserve_closed_streams()
     log = Log(settings.log_format)
     for message in _settings.misspelt_variables(os.environ):
         log.message("note", message)
     try:
+        process = processes.current()
         inbox = tempfile.NamedTemporaryFile(dir=folders.local_folder("inboxes"))  # noqa: SIM115
     except OSError as error:
-        log.message("note", f"the guard is off, since it has nowhere to write ({error})")
+        log.message("note", f"the guard is off, since it cannot work here ({error})")
         os.execvp(command[0], command)
-    with inbox:
-        root = os.path.abspath(folders.DEFAULT_ROOT)
-        supervisor = supervision.Supervisor(processes.current(), sys.executable, root, inbox.name)
+    # Its file may be gone by the end, if /tmp is cleaned during a long job.
+    with contextlib.suppress(FileNotFoundError), inbox:
+        root = folders.default_root()
+        supervisor = supervision.Supervisor(process, sys.executable, root, inbox.name)
         values = {**flags, "dir": settings.dir} if settings.dir else flags
         relay = Relay(supervisor, log)
         status = _supervise(
             command, _environment(supervisor, values), relay, settings.on_error == "stop"
         )
     if not relay.attempts:  # or `report` would show an earlier run
-        with contextlib.suppress(OSError):
-            folders.new_attempt(
+        _background.call_with_timeout(
+            lambda: folders.new_attempt(
                 settings.dir or folders.new_run_folder(root), folders.describe_attempt()
-            )
+            ),
+            folders.STALLED_AFTER,
+        )
     return 128 - status if status < 0 else status
 
 
@@ -108,7 +113,7 @@ def _supervise(
     _see_out(relay, is_interrupted or (has_failed and may_stop), is_interrupted)
     _reap(child)
     relay.poll()
-    if status == 0 and relay.has_failed and not relay.recovered:
+    if status == 0 and relay.has_failed:
         status = 1
     relay.finish(has_failed=status != 0)
     return status

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ddpguard._diagnose import causes, groups, words
+from ddpguard._diagnose import causes, endings, groups, words
 from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
 from ddpguard._diagnose.waits import Meeting, Wait, Waits
 from ddpguard._finding import Finding
@@ -40,15 +40,10 @@ def _is_held_back(rank: Rank, its_waits: list[Wait], call: view.Call) -> list[Wa
         (c for c in rank.calls if c.channel.key == key and c.position == call.position), None
     )
     if made is not None:
-        return [wait for wait in queued if wait.call.lane == made.lane]
-    blocked = [wait for wait in its_waits if wait.call.state == view.BLOCKED]
-    if blocked or not call.channel.queued:
-        return blocked
-    # The host may be free, but the call will line up in the lane that it used before.
-    lanes = [c.lane for c in rank.calls if c.channel.key == key] or [
-        c.lane for c in rank.calls if c.channel.queued
-    ]
-    return [wait for wait in queued if lanes and wait.call.lane == lanes[-1]]
+        is_known = not made.flags & view.OTHER_LANE
+        return [wait for wait in queued if is_known and wait.call.lane == made.lane]
+    # A host that is free may yet make the call, in any stream.
+    return [wait for wait in its_waits if wait.call.state != view.QUEUED]
 
 
 def _stuck(waits: Waits, trust_threads: bool) -> dict[Wait, list[Wait]]:
@@ -101,10 +96,20 @@ def _cycle(stuck: dict[Wait, list[Wait]]) -> list[Wait]:
 
 def verdicts(waits: Waits) -> Iterator[Verdict]:
     stuck = _stuck(waits, trust_threads=True)
-    if stuck:
-        finding = _explain(waits, stuck)
-        if finding is not None:
-            yield Verdict(finding, ripe=waits.job.over or _is_ripe(waits, _cycle(stuck)))
+    finding = _explain(waits, stuck) if stuck else None
+    if finding is not None:
+        cycle = _cycle(stuck)
+        meetings = {wait.meeting for wait in cycle}
+        calls = [(wait.rank, wait.call) for wait in waits.all if wait.meeting in meetings]
+        yield Verdict(finding, ripe=waits.job.over or _is_ripe(waits, cycle), calls=calls)
+
+
+def timed_out(waits: Waits) -> Iterator[Verdict]:
+    """Find a cycle that a timeout broke, if a rank in it then ended."""
+    if any(endings.has_failed(wait.rank) for wait in [*waits.failed, *waits.all]):
+        for verdict in verdicts(Waits(waits.job, with_failed=True)):
+            if any(endings.has_failed(rank) for rank, _ in verdict.calls):
+                yield verdict
 
 
 def _is_ripe(waits: Waits, cycle: list[Wait]) -> bool:

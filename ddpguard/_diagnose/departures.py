@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ddpguard._diagnose import causes, endings, losses, mismatch, shifts, uneven, words
+from ddpguard._diagnose import causes, endings, losses, mismatch, recovery, shifts, uneven, words
 from ddpguard._diagnose.verdict import PATIENCE, Verdict, error
 from ddpguard._diagnose.waits import Wait, Waits
 from ddpguard._finding import Finding
@@ -26,6 +26,9 @@ def _left_in_good_order(rank: Rank) -> bool:
 
 
 def _counts(wait: Wait) -> bool:
+    leaving = wait.rank.status.leaving
+    if leaving and leaving.at < wait.call.at:  # a group that is still held outlives its destroy
+        return False
     if wait.call.flags & (view.SIDE_THREAD | view.BOUNDED):  # the script may carry on regardless
         return endings.fatal_exception(wait.rank) is not None
     return wait.call.state != view.QUEUED or wait.rank.heartbeat - wait.call.at >= _SETTLING
@@ -46,7 +49,7 @@ def verdicts(waits: Waits) -> Iterator[Verdict]:
         has_failed = any(wait.call.state == view.FAILED for wait in waiters)
         is_complete = len(leavers) == len(meeting.absent)
         ripe = is_over or age >= PATIENCE or (is_complete and (has_failed or age >= _SETTLING))
-        yield Verdict(_explain(waits, leavers, waiters), ripe, losses.must_stop(waits, leavers))
+        yield losses.after_loss(waits, _explain(waits, leavers, waiters), leavers, ripe)
         return
     yield from _failed_exit(waits, list(gone.values()))
 
@@ -62,7 +65,7 @@ def _failed_exit(waits: Waits, gone: list[Rank]) -> Iterator[Verdict]:
         if endings.was_killed(r) and not r.status.exit and endings.died_at(r) >= left_at
     ]
     if quitters and ended:
-        yield Verdict(_exited(quitters, []), stops=losses.must_stop(waits, quitters))
+        yield Verdict(_exited(quitters, []), stops=recovery.is_stuck(waits, quitters))
 
 
 def _how(rank: Rank) -> tuple[str, facts.Site | None, str]:

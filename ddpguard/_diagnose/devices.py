@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ddpguard._diagnose import device_faults, device_table, endings, losses, words
+from ddpguard._diagnose import device_faults, device_table, endings, recovery, words
 from ddpguard._diagnose.verdict import Verdict, as_warning, error
 from ddpguard._diagnose.waits import Waits
 from ddpguard._finding import Finding
@@ -38,7 +38,7 @@ def errors(waits: Waits) -> Iterator[Verdict]:
             finding.culprit_ranks = words.numbers(culprits)
             if finding.code == "too-few-devices":
                 finding.evidence += device_table.rows(_neighbours(job, culprits[0]))
-            yield Verdict(finding, stops=losses.must_stop(waits, culprits))
+            yield Verdict(finding, stops=recovery.is_stuck(waits, culprits))
     yield from _shared(job)
     for rank in failed:
         yield from _pending_share(job, rank)

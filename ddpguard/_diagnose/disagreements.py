@@ -33,13 +33,22 @@ class Disagreement:
     def entries(self) -> list[tuple[Rank, Call]]:
         return [entry for side in self.sides for entry in side.entries]
 
+    @property
+    def is_about_dtype_alone(self) -> bool:
+        """Whether the backend sends equal bytes for all sides, so that the call does complete."""
+        sent = [call.signature.as_sent_by(call.channel.backend) for _, call in self.entries]
+        is_message = self.sides[0].call.channel.target is not None
+        return len({each[1:3] if is_message else each.contract for each in sent}) == 1 and (
+            len({each[1:3] for each in sent}) == 1
+        )
+
 
 def _sound_calls(rank: Rank, count_intent: bool) -> Iterator[Call]:
-    """What a rank does once a call has failed, or SIGTERM has come, is an effect of that."""
+    """Yield the calls that are no effect of SIGTERM, or of a failure that still stands."""
     handling = rank.status.handling
     for call in rank.calls:
         if call.flags & view.HANDLING and handling is not None and handling.from_backend:
-            return
+            continue
         if call.site.on_sigterm:
             return
         yield call
@@ -60,12 +69,21 @@ def by_position(job: Job) -> dict[tuple[str, int], list[tuple[Rank, Call]]]:
     return table
 
 
+def _are_bytes_on_purpose(calls: list[Call]) -> bool:
+    """One side may pass a tensor's raw bytes, where the backend sends nothing else anyway."""
+    sent = {call.signature.as_sent_by(call.channel.backend)[1:5] for call in calls}
+    dtypes = {call.signature.dtype for call in calls}
+    return len(sent) == 1 and len(dtypes) == 2 and not dtypes.isdisjoint(("uint8", "int8"))
+
+
 def _message_conflict(job: Job, entries: list[tuple[Rank, Call]]) -> bool:
     calls = {call.signature.op: (rank, call) for rank, call in entries}
     if len(calls) != 2:
         return False
     (receiver, recv), (_, send) = calls["recv"], calls["send"]
     if any("|None>" in key for key in receiver.positions):  # positions no longer pair them
+        return False
+    if _are_bytes_on_purpose([send, recv]):
         return False
     sent, room = send.signature.elements or 0, recv.signature.elements or 0
     if sent and room and send.signature.dtype != recv.signature.dtype:
@@ -78,6 +96,9 @@ def _sides(entries: list[tuple[Rank, Call]]) -> list[Side]:
     calls = [entry for entry in entries if entry[1].index]
     if len({call.digest for _, call in calls}) > 1:
         return []  # they parted earlier
+    is_one_op = len({call.signature.op for _, call in entries}) == 1
+    if is_one_op and _are_bytes_on_purpose([call for _, call in calls]):
+        return []
     # The sizes of an all_to_all must agree only if no rank gives splits of its own.
     is_even = all(call.signature.reduce_op == view.EQUAL_SPLITS for _, call in calls)
     alike = grouped(calls, lambda e: e[1].signature[:3] if is_even else e[1].signature.contract)

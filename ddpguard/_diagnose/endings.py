@@ -121,11 +121,24 @@ def is_interrupted(job: Job) -> bool:
 
 def were_killed_together(job: Job) -> bool:
     ranks = list(job.by_rank.values())
-    from_outside = (*STOP_SIGNALS, "SIGKILL", "")
-    if not all(was_killed(rank) and signal_of(rank) in from_outside for rank in ranks):
-        return False
-    if any(rank.death and rank.death.out_of_memory for rank in ranks):
+    if not all(map(was_ended_on_purpose, ranks)):
         return False
     signals = {signal_of(rank) for rank in ranks}
     moments = [died_at(rank) for rank in ranks]
     return len(ranks) > 1 and len(signals) == 1 and max(moments) - min(moments) <= _TOGETHER
+
+
+def died_by_itself(rank: Rank) -> bool:
+    """Return whether the rank was killed, and not as an effect of another's fault."""
+    signal = signal_of(rank)
+    if not was_killed(rank) or signal in STOP_SIGNALS or rank.status.uncaught:
+        return False
+    if signal == "SIGABRT":  # gloo and NCCL's watchdog abort the rank that waits
+        return not was_in_a_call(rank)
+    return signal not in ("SIGKILL", "") or rank.terminated_at is None
+
+
+def was_ended_on_purpose(rank: Rank) -> bool:
+    """Return whether another process killed the rank, as opposed to a crash or a lack of memory."""
+    is_sent = was_killed(rank) and signal_of(rank) in (*STOP_SIGNALS, "SIGKILL", "")
+    return is_sent and not (rank.death and rank.death.out_of_memory)

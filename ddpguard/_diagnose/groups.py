@@ -56,10 +56,12 @@ def _judge(job: Job, name: str, sides: list[list[tuple[Rank, Group]]]) -> Iterat
     if ages and (betrayed or any(rank.status.uncaught for rank, _ in used)):
         is_complete = len(chosen) == len(job.by_rank)
         yield Verdict(
-            _finding(sides), ripe=job.over or max(ages) >= (0.2 if is_complete else PATIENCE)
+            _finding(sides),
+            ripe=job.over or max(ages) >= (0.2 if is_complete else PATIENCE),
+            calls=used,
         )
     elif _all_wait(calls):
-        yield Verdict(_finding(sides))
+        yield Verdict(_finding(sides), calls=used)
 
 
 def _all_wait(calls: list[tuple[Rank, view.Call]]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ddpguard._diagnose import endings, losses, stalls, whereabouts, words
+from ddpguard._diagnose import endings, recovery, stalls, whereabouts, words
 from ddpguard._diagnose.limits import Limits
 from ddpguard._diagnose.verdict import Verdict, error
 from ddpguard._diagnose.waits import Wait, Waits
@@ -31,7 +31,7 @@ def errors(waits: Waits) -> Iterator[Verdict]:
         finding.evidence.append(
             f"calls to it then failed on {name_ranks(w.rank.rank for w in hurt)}"
         )
-        yield Verdict(finding, stops=losses.must_stop(waits, failed))
+        yield Verdict(finding, stops=recovery.is_stuck(waits, failed))
 
 
 def lateness(waits: Waits) -> Iterator[Verdict]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Iterator
 
-from ddpguard._diagnose import causes, device_table, endings, words
+from ddpguard._diagnose import causes, device_table, endings, recovery, words
 from ddpguard._diagnose.verdict import Verdict, as_warning, error
-from ddpguard._diagnose.waits import Wait, Waits, partners
+from ddpguard._diagnose.waits import Waits
 from ddpguard._finding import Finding, Location
 from ddpguard._ranks import name_ranks
 from ddpguard._record import facts, view
@@ -15,7 +15,6 @@ from ddpguard._record.facts import Raised
 from ddpguard._record.view import Job, Rank
 
 _OTHERS_MAY_RAISE_TOO, _OTHERS_MAY_DIE_TOO = 0.5, 0.2
-_LINGERING = 600.0  # after an exception, a thread or exit handler may be saving something
 _STRANDED_AFTER = 60.0  # a scheduler has long killed the rest by then
 _WORKER_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n +(.*)')
 _CRASH_FIX = "native code crashed under this line; check that extensions are built for this torch"
@@ -33,9 +32,9 @@ _SIGNAL_FIXES = {
 def primary(waits: Waits) -> Iterator[Verdict]:
     """Ends that no other rank can have caused."""
     job = waits.job
-    ranks = list(job.by_rank.values())
+    ranks = recovery.ranks_that_count(waits)
     raisers = [(r, e) for r in ranks if (e := _exception(r, waits)) and not endings.is_effect(e)]
-    dead = [rank for rank in ranks if _died_by_itself(rank)]
+    dead = [rank for rank in ranks if endings.died_by_itself(rank)]
     first_raise = min((raised.at for _, raised in raisers), default=float("inf"))
     first_death = min(map(endings.died_at, dead), default=float("inf"))
     if raisers and first_raise <= first_death:
@@ -44,26 +43,29 @@ def primary(waits: Waits) -> Iterator[Verdict]:
         is_settled = all(rank.rank in waits.by_rank for rank in others)
         age = max(_age(job, raised.at) for _, raised in raisers)
         ripe = job.over or is_settled or age >= _OTHERS_MAY_RAISE_TOO
-        yield Verdict(raised_finding(waits, raisers), ripe, must_stop(waits, culprits))
+        yield after_loss(waits, raised_finding(waits, raisers), culprits, ripe)
     elif dead and not endings.were_killed_together(job):
         first = min(dead, key=endings.died_at)
         alike = [r for r in dead if endings.signal_of(r) == endings.signal_of(first)]
         alike = [rank for rank in alike if endings.died_at(rank) - first_death < 0.05]
         finding = died_finding(waits, alike)
         rest = [rank for rank in ranks if rank not in alike]
-        is_tidying = endings.signal_of(first) in ("SIGKILL", "") and not _out_of_memory(first)
+        is_tidying = endings.was_ended_on_purpose(first)
+        is_alone = first.identity.world_size == 1
         have_finished = rest and all(r.status.exit and not endings.has_failed(r) for r in rest)
-        if is_tidying and (have_finished or all(r.status.phase == facts.LEFT for r in ranks)):
+        if is_tidying and (
+            is_alone or have_finished or all(r.status.phase == facts.LEFT for r in ranks)
+        ):
             yield as_warning(finding)  # the script's launcher may end ranks that it no longer needs
         else:
             ripe = job.over or _age(job, first_death) >= _OTHERS_MAY_DIE_TOO
-            yield Verdict(finding, ripe, must_stop(waits, alike))
+            yield after_loss(waits, finding, alike, ripe)
 
 
 def leftover(waits: Waits) -> Iterator[Verdict]:
     """What looks like an effect is the best account there is, once no cause has shown up."""
     job = waits.job
-    ranks = list(job.by_rank.values())
+    ranks = recovery.ranks_that_count(waits)
     dead = [rank for rank in ranks if endings.was_killed(rank)]
     aborted = [rank for rank in dead if endings.signal_of(rank) == "SIGABRT"]
     signalled = [rank for rank in dead if endings.signal_of(rank) in endings.STOP_SIGNALS]
@@ -75,12 +77,12 @@ def leftover(waits: Waits) -> Iterator[Verdict]:
         if not early or first > first_raise + 0.1:
             continue
         is_few = 2 * len(early) <= len(ranks) and not _were_ended_by_their_agent(early)
-        is_singled_out = bool(_hurt(waits, early, spared=True)) and (
+        is_singled_out = bool(recovery.hurt(waits, early, spared=True)) and (
             is_few or has_stranded_ranks(waits)
         )
         if suspects is aborted or is_singled_out:
             ripe = job.over or (_age(job, first) >= 1.0 and job.heard_at > first + 0.2)
-            yield Verdict(died_finding(waits, early), ripe, must_stop(waits, early))
+            yield after_loss(waits, died_finding(waits, early), early, ripe)
             return
     told_to_stop = [endings.died_at(rank) for rank in signalled]
     told_to_stop += [r.status.exit.at for r in ranks if r.status.exit and r.status.exit.on_signal]
@@ -92,7 +94,7 @@ def leftover(waits: Waits) -> Iterator[Verdict]:
         )
         finding.fix = "look at the ranks and hosts that this one was talking to, and at the network"
         ripe = job.over or (_age(job, first_raise) >= 1.0 and job.heard_at > first_raise + 0.2)
-        yield Verdict(finding, ripe, must_stop(waits, [rank for rank, _ in raisers]))
+        yield after_loss(waits, finding, [rank for rank, _ in raisers], ripe)
 
 
 def _were_ended_by_their_agent(ranks: list[Rank]) -> bool:
@@ -120,61 +122,21 @@ def _out_of_memory(rank: Rank) -> str:
     return rank.death.out_of_memory if rank.death else ""
 
 
-def _died_by_itself(rank: Rank) -> bool:
-    signal = endings.signal_of(rank)
-    if not endings.was_killed(rank) or signal in endings.STOP_SIGNALS or rank.status.uncaught:
-        return False
-    if signal == "SIGABRT":  # gloo and NCCL's watchdog abort the rank that waits
-        return not endings.was_in_a_call(rank)
-    return signal not in ("SIGKILL", "") or rank.terminated_at is None
-
-
-def _hurt(waits: Waits, lost: list[Rank], spared: bool = False) -> list[Wait]:
-    """The calls of other ranks that need the lost ones."""
-    numbers = set(words.numbers(lost))
-    needs: dict[str, bool] = {}
-    hurt = []
-    for wait in [*waits.failed, *waits.all]:
-        key = wait.call.channel.key
-        if key not in needs:
-            needs[key] = not numbers.isdisjoint(partners(wait))
-        is_live = wait.call.state == view.FAILED or wait.rank.process != view.GONE
-        if needs[key] and wait.rank.rank not in numbers and (is_live or not spared):
-            hurt.append(wait)
-    return hurt
-
-
 def has_stranded_ranks(waits: Waits) -> bool:
     """Part of the job was ended from outside, and the rest was not."""
     gone = [rank for rank in waits.job.by_rank.values() if rank.process == view.GONE]
-    stuck = (wait for wait in _hurt(waits, gone, True) if wait.call.state != view.FAILED)
+    stuck = (wait for wait in recovery.hurt(waits, gone, True) if wait.call.state != view.FAILED)
     since = min((endings.died_at(rank) for rank in gone), default=0.0)
     return any(min(wait.seconds, wait.rank.since(since)) >= _STRANDED_AFTER for wait in stuck)
 
 
-def must_stop(waits: Waits, lost: list[Rank]) -> bool:
-    """Ranks whose calls fail end by themselves, or recover; ranks that wait do neither."""
-    job = waits.job
-    live = [rank for rank in job.by_rank.values() if rank.process != view.GONE]
-    if any(
-        wait.call.state != view.FAILED and wait.seconds >= 0.3 for wait in _hurt(waits, lost, True)
-    ):
-        return True
-    may_come = set(job.starting) & set(words.numbers(lost))  # the lost one was only a helper
-    for rank in live:
-        status, asked = rank.status, rank.status.rendezvous
-        is_setting_up = status.phase == facts.SETUP and rank not in lost and not may_come
-        if is_setting_up and asked and not asked.failure and rank.since(asked.at) >= 1:
-            return True
-        if status.uncaught and status.exit is None and rank.since(status.uncaught.at) >= _LINGERING:
-            return True
-        if sum(call.state == view.FAILED for call in rank.calls) >= 5:  # it retries in vain
-            return True
-    return False
+def after_loss(waits: Waits, finding: Finding, lost: list[Rank], ripe: bool = True) -> Verdict:
+    """Return the verdict on ranks that raised, died or left."""
+    return Verdict(finding, ripe, recovery.is_stuck(waits, lost), lost=lost)
 
 
 def _effects(waits: Waits, lost: list[Rank]) -> tuple[list[Location], str]:
-    hurt = _hurt(waits, lost)
+    hurt = recovery.hurt(waits, lost)
     ranks = words.numbers(wait.rank for wait in hurt)
     note = f"{name_ranks(ranks)} only waited for it; connection errors there are effects"
     return words.locate_calls((wait.rank, wait.call) for wait in hurt), note if hurt else ""
@@ -205,7 +167,7 @@ def raised_finding(waits: Waits, raisers: list[tuple[Rank, Raised]]) -> Finding:
         if (e.kind, words.line_key(e.site)) == (raised.kind, words.line_key(raised.site))
     ]
     if rank.status.unused is not None and rank.status.unused.refused:
-        waiters = [(wait.rank, wait.call) for wait in _hurt(waits, alike)]
+        waiters = [(wait.rank, wait.call) for wait in recovery.hurt(waits, alike)]
         return causes.unused_finding(alike, waiters)
     rest = [(r, e) for r, e in raisers if r not in alike][:3]
     evidence = [

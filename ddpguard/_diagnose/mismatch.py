@@ -35,12 +35,13 @@ def verdicts(job: Job) -> Iterator[Verdict]:
         if finding is None:
             continue
         # DDP's phases stand for real collectives, which the script may have matched by hand.
-        if any(words.is_ddp(c) for _, c in entries) and all(
+        is_by_hand = any(words.is_ddp(c) for _, c in entries) and all(
             c.state == view.DONE for _, c in entries
-        ):
+        )
+        if is_by_hand or disagreement.is_about_dtype_alone:
             yield as_warning(finding)
         else:
-            yield Verdict(finding, ripe=job.over or _is_ripe(job, disagreement))
+            yield Verdict(finding, ripe=job.over or _is_ripe(job, disagreement), calls=entries)
 
 
 def lost_verdicts(job: Job) -> Iterator[Verdict]:

@@ -51,17 +51,35 @@ def verdicts(job: Job) -> Iterator[Verdict]:
         sides = _sides(built)
         if len(sides) < 2 or _is_harmless([side[0][1] for side in sides]):
             continue
-        model, finding = built[0][1], _finding(sides)
+        model = built[0][1]
         calls = [
             (rank, call)
             for rank, _ in built
             for call in rank.calls
-            if call.channel.key == model.channel and call.signature.op == view.DDP_VERIFY
+            if call.channel.key == model.channel
+            and call.signature.op in (view.DDP_VERIFY, view.DDP_STATE)
+            and model.position < call.position <= model.position + 2
         ]
+        if _is_refused(built) and all(call.state == view.DONE for _, call in calls):
+            continue  # the script caught that, and the failed call is no longer on record
         members = unfold(model.channel.split("|")[1])
         is_complete = len(built) >= sum(number in job.by_rank for number in members)
         ages = [rank.since(call.at) for rank, call in calls]
-        yield Verdict(finding, ripe=job.over or is_complete or min(ages, default=0.0) >= PATIENCE)
+        is_old = min(ages, default=0.0) >= PATIENCE
+        is_decided = is_complete and not any(_is_being_checked(*entry) for entry in built)
+        yield Verdict(_finding(sides), ripe=job.over or is_decided or is_old, calls=calls)
+
+
+def _is_refused(built: list[tuple[Rank, Model]]) -> bool:
+    return any(model.refused for _, model in built)
+
+
+def _is_being_checked(rank: Rank, model: Model) -> bool:
+    """DDP's own check may be about to raise, and the script may catch that."""
+    latest = next((c for c in reversed(rank.calls) if c.channel.key == model.channel), None)
+    if latest is None or latest.position <= model.position:
+        return rank.process == view.RUNNING and not model.refused
+    return latest.signature.op == view.DDP_VERIFY and latest.state == view.BLOCKED
 
 
 def _is_harmless(models: list[Model]) -> bool:
@@ -82,7 +100,11 @@ def behind(job: Job, disagreement: Disagreement) -> Finding | None:
         return None
     for built in _constructions(job):
         sides = _sides(built)
-        if len(sides) > 1 and built[0][1].channel == calls[0].channel.key:
+        if (
+            len(sides) > 1
+            and built[0][1].channel == calls[0].channel.key
+            and not _is_refused(built)
+        ):
             return _finding(sides)
     return None
 

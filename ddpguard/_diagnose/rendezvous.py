@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ddpguard._diagnose import device_faults, endings, losses, setup_faults, words
+from ddpguard._diagnose import device_faults, endings, recovery, setup_faults, words
 from ddpguard._diagnose.limits import Limits
 from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
 from ddpguard._diagnose.waits import Waits
@@ -58,7 +58,7 @@ def _own_faults(waits: Waits, joined: list[Rank]) -> Iterator[Verdict]:
         for location in finding.locations:
             location.ranks = finding.culprit_ranks
         is_certain = any(_asked(rank).failure is None for rank in alike)
-        yield Verdict(finding, stops=is_certain or losses.must_stop(waits, alike))
+        yield Verdict(finding, stops=is_certain or recovery.is_stuck(waits, alike))
 
 
 def _world_sizes(job: Job, joined: list[Rank]) -> Iterator[Verdict]:
@@ -85,7 +85,9 @@ def _world_sizes(job: Job, joined: list[Rank]) -> Iterator[Verdict]:
     )
     has_majority = len(sides[-1]) > len(sides[-2])
     yield Verdict(
-        finding, ripe=job.over or has_majority or min(map(_waited, sized)) >= _SLOW_STARTERS
+        finding,
+        ripe=job.over or has_majority or min(map(_waited, sized)) >= _SLOW_STARTERS,
+        setting_up=sized,
     )
 
 
@@ -118,7 +120,7 @@ def _duplicates(joined: list[Rank]) -> Iterator[Verdict]:
         else "give each process its own RANK (node rank * processes per node + local rank); "
         "if these are two jobs, give each its own MASTER_PORT",
     )
-    yield Verdict(finding)
+    yield Verdict(finding, setting_up=ranks)
 
 
 def _doomed(job: Job, waiting: list[Rank]) -> Iterator[Verdict]:
@@ -146,7 +148,8 @@ def _doomed(job: Job, waiting: list[Rank]) -> Iterator[Verdict]:
                     f"on port {served}"
                 ],
                 "use init_method='env://', the default, and leave MASTER_PORT as torchrun sets it",
-            )
+            ),
+            setting_up=waiting,
         )
     hosts = setup_faults.number(environ.get("SLURM_STEP_NUM_NODES")) or 1
     is_slurms = all(_is_slurm_task(rank) for rank in waiting)
@@ -155,7 +158,7 @@ def _doomed(job: Job, waiting: list[Rank]) -> Iterator[Verdict]:
     is_waiting = len(job.by_rank) < size and max(map(_waited, waiting)) >= _SLOW_STARTERS
     finding = _launch_suspicion(waiting)
     if finding and needs_other_hosts and is_waiting and _is_loopback(asked):
-        yield Verdict(finding)
+        yield Verdict(finding, setting_up=waiting)
 
 
 def _is_slurm_task(rank: Rank) -> bool:

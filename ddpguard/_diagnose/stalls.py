@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Iterator
 
-from ddpguard._diagnose import deadlock, endings, losses, words
+from ddpguard._diagnose import deadlock, disagreements, endings, losses, words
 from ddpguard._diagnose.limits import Limits
 from ddpguard._diagnose.verdict import Verdict, error
 from ddpguard._diagnose.waits import Meeting, Wait, Waits, partners
@@ -121,6 +121,8 @@ def _explain(waits: Waits, late: list[Rank], passed: list[Wait], seconds: float)
         return _unseen(waits.job, waiters, seconds)
     arrived = [wait for wait in waiters if not wait.meeting.absent]
     if len(arrived) == len(waiters) or any(wait.seconds >= seconds for wait in arrived):
+        if _have_disagreed(waits.job, arrived):
+            return _out_of_step(arrived, seconds)
         return _transport(arrived, seconds)
     return error(
         "deadlock",
@@ -129,6 +131,25 @@ def _explain(waits: Waits, late: list[Rank], passed: list[Wait], seconds: float)
         _wait_locations(waiters),
         ["a rank whose call is only queued, or has a time limit, could still go on"],
         "make the calls on all groups, CPU and GPU alike, in one order on all ranks",
+        proven=False,
+    )
+
+
+def _have_disagreed(job: Job, waiters: list[Wait]) -> bool:
+    """It happens where the mismatch itself is ignored, or was only worth a warning."""
+    parted = {found.sides[0].call.channel.key for found in disagreements.find(job)}
+    parted.update(disagreements.out_of_step(job))
+    return any(wait.call.channel.key in parted for wait in waiters)
+
+
+def _out_of_step(waiters: list[Wait], seconds: float) -> Finding:
+    return error(
+        "deadlock",
+        f"the ranks seem to wait in calls that do not match; {_waiting(waiters, seconds)}",
+        [wait.rank.rank for wait in waiters],
+        _wait_locations(waiters),
+        ["they have made different calls on this group, here or earlier"],
+        "make the same calls in the same order on every rank",
         proven=False,
     )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Iterable, Sequence
 
 from ddpguard._finding import ERROR, LIKELY, PROVEN, WARNING, Finding, Location, Stack
+from ddpguard._record.view import Call, Rank
 
 PATIENCE = 1.0  # how long a disagreement waits for the ranks that have not taken a side
 
@@ -16,6 +17,11 @@ class Verdict:
     ripe: bool = True  # False: the next moment may bring more evidence
     stops: bool = True  # of an error: the job will not end by itself
     passing: bool = False  # of a warning: the job may recover from it
+    is_suspicion: bool = False  # of such a warning: it becomes an error if the job does not
+    # What an error is about. From how these fare, `recovery` tells whether the job is lost.
+    calls: Sequence[tuple[Rank, Call]] = ()
+    lost: Sequence[Rank] = ()  # ranks that raised, died or left
+    setting_up: Sequence[Rank] = ()
 
     @property
     def is_error(self) -> bool:

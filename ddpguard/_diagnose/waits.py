@@ -52,16 +52,20 @@ def _reached(rank: Rank, waited: list[Call]) -> dict[str, int]:
         return rank.positions
     reached = dict(rank.positions)
     for call in rank.calls:
-        if call.state != view.DONE and call.index > heads.get(call.lane, call.index):
+        is_behind = call.index > heads.get(call.lane, call.index)
+        if is_behind and call.state != view.DONE and not call.flags & view.OTHER_LANE:
             key = call.channel.key
             reached[key] = min(reached.get(key, 0), call.position - 1)
     return reached
 
 
 class Waits:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, with_failed: bool = False) -> None:
+        """`with_failed` gives the waits as they were before a timeout ended some of them."""
         self.job = job
         self._waited = {number: waited_calls(rank) for number, rank in job.by_rank.items()}
+        for number, rank in job.by_rank.items() if with_failed else ():
+            self._waited[number] += [call for call in rank.calls if call.state == view.FAILED][:1]
         self._reached = {n: _reached(rank, self._waited[n]) for n, rank in job.by_rank.items()}
         self._meetings: dict[tuple[object, ...], Meeting] = {}
 

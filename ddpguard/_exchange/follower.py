@@ -57,14 +57,11 @@ class Follower(Link):
     def is_led(self, now: float) -> bool:
         is_fresh = now - max(self._beat_at, self.awake_since) < self.patience
         return (
-            self.lead is not None
-            and not self.lead.closed
-            and is_fresh
-            and "gone" not in self.problem
+            self.lead is not None and not self.lead.closed and is_fresh and not self.is_store_gone
         )
 
     def is_signing_in(self, now: float) -> bool:
-        return self.lead is None and self.is_assembling(now) and "gone" not in self.problem
+        return self.lead is None and self.is_assembling(now) and not self.is_store_gone
 
     def was_answered(self, version: int) -> bool:
         return self.lead is not None and self.lead.answered.get(str(self._slot), 0) >= version
@@ -72,7 +69,7 @@ class Follower(Link):
     def add_to(self, job: view.Job, now: float) -> None:
         """For a verdict of its own, with the leader's host as it was last known."""
         silence = now - max(self._beat_at or self.set_up_at or self.started_at, self.awake_since)
-        patience = 0.0 if "gone" in self.problem else self.patience
+        patience = 0.0 if self.is_store_gone else self.patience
         with self._lock:
             self._leader.add_to(job, silence, patience, self.problem)
         if self.lead is None and self.problem and silence > patience:

@@ -24,13 +24,14 @@ class Address:
     port: int
     torch: tuple[int, ...]
     generation: int = 0
+    team: str = ""  # tells apart the jobs that share the store under prefixes
 
     def connect(self) -> Store:
         return Store(self.host, self.port, self.torch, _PATIENCE)
 
     @property
     def lead_key(self) -> str:
-        return f"/ddpguard/lead/{self.generation}"
+        return f"/ddpguard/lead/{self.generation}{self.team and f'/{self.team}'}"
 
 
 @dataclass
@@ -60,6 +61,7 @@ class Link:
         self.period = SHORTEST_PERIOD
         self.is_quick = False
         self.problem = ""
+        self.is_store_gone = False
         self.awake_since = self.started_at = time.monotonic()
         self.set_up_at: float | None = None
         self._lock = threading.Lock()
@@ -77,7 +79,7 @@ class Link:
     def note_set_up(self, now: float) -> None:
         """The store exists by now, and the last host's monitor may only just be starting."""
         if self.set_up_at is None:
-            self.set_up_at, self.problem = now, ""
+            self.set_up_at, self.problem, self.is_store_gone = now, "", False
             self._retry.set()
             self.hurry()
 
@@ -107,11 +109,12 @@ class Link:
             try:
                 store = store or self.address.connect()
                 self._turn(store)
-                self.problem, pause = "", 0.0
+                self.problem, self.is_store_gone, pause = "", False, 0.0
                 if is_last:
                     self._tidy(store)
             except OSError as error:
-                fate = "is gone" if isinstance(error, ConnectionError) else "does not answer"
+                self.is_store_gone = isinstance(error, ConnectionError)
+                fate = "is gone" if self.is_store_gone else "does not answer"
                 self.problem = f"the store at {self.address.host}:{self.address.port} {fate}"
                 if store is not None:
                     store.close()

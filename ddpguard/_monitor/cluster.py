@@ -14,12 +14,12 @@ from ddpguard._exchange.link import Address, Message
 from ddpguard._exchange.peer import has_ended
 from ddpguard._exchange.summary import Summary, pack
 from ddpguard._monitor import digest
-from ddpguard._monitor.announcer import Announcer
+from ddpguard._monitor.journal import Journal
 from ddpguard._monitor.landmarks import Landmarks
 from ddpguard._monitor.member import Member
 from ddpguard._record import events, facts, view
 
-_SHARED = (events.FINDING, events.RECOVERED, events.STOPPING)
+_SHARED = (events.FINDING, events.SUSPECTED, events.RECOVERED, events.WITHDRAWN, events.STOPPING)
 _LOCAL_RANKS_START_WITHIN = 2.0
 
 
@@ -52,7 +52,8 @@ def _address(job: view.Job) -> Address | None:
     ):
         return None
     torch = tuple(map(int, re.findall(r"\d+", first.identity.versions.get("torch", ""))[:2]))
-    return Address(store.get("host", ""), int(port), torch or (0, 0), asked.generation)
+    team = asked.values.get("team", "")
+    return Address(store.get("host", ""), int(port), torch or (0, 0), asked.generation, team)
 
 
 def _with_history(job: view.Job, history: list[list[view.Call]]) -> view.Job:
@@ -64,8 +65,8 @@ def _with_history(job: view.Job, history: list[list[view.Call]]) -> view.Job:
 
 
 class Cluster:
-    def __init__(self, announcer: Announcer) -> None:
-        self._announcer = announcer
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
         self._link: Leader | Follower | None = None
         self._digest = digest.Digest()
         self._landmarks = Landmarks()
@@ -76,7 +77,7 @@ class Cluster:
         self._judged_alone = False
         self._provisional = self._joined = ""
         self.must_stop = False
-        announcer.on_event = self._share
+        journal.listeners.append(self._share)
 
     @property
     def is_active(self) -> bool:
@@ -85,6 +86,11 @@ class Cluster:
     @property
     def has_news(self) -> bool:
         return self._link is not None and self._link.has_news
+
+    def judges(self, now: float) -> bool:
+        """Return whether this monitor gives the verdicts, as opposed to carrying them out."""
+        link = self._link
+        return not isinstance(link, Follower) or not (link.is_led(now) or link.is_signing_in(now))
 
     def woke_up(self, now: float) -> None:
         if self._link is not None:
@@ -106,7 +112,7 @@ class Cluster:
         if self._link is not None and self._link.job != self._joined:
             self._joined = self._link.job
             self._digest.renew()
-            self._announcer.emit(events.Event(events.JOINED, job=self._joined))
+            self._journal.emit(events.Event(events.JOINED, job=self._joined))
 
     def widen(self, job: view.Job, members: list[Member], is_asking: bool, now: float) -> view.Job:
         """Tells the others of `job`, this host's part, and gives what is known of the whole."""
@@ -160,7 +166,7 @@ class Cluster:
     def _publish(self, news: Summary, job: view.Job, is_urgent: bool) -> None:
         link = self._link
         if isinstance(link, Follower):
-            news.error = self._announcer.error if self._judged_alone else None
+            news.error = self._journal.error if self._judged_alone else None
             link.publish(news, is_urgent)
         elif link is not None:
             # Others need it only once the leader is gone, so it is kept brief until ranks end.
@@ -184,8 +190,10 @@ class Cluster:
         link.lead.wanted = wanted = disagreements.unexplained_spans(job)
         is_troubled = any(verdict.is_error or verdict.passing for verdict in verdicts)
         link.lead.wants_all = is_troubled or any(map(digest.is_amiss, job.ranks))
-        link.is_quick |= fault is not None and self._announcer.error is None
-        if wanted:  # the call may yet be found on the other hosts
+        link.is_quick |= fault is not None and self._journal.error is None
+        if not wanted:
+            self._searching_since = 0.0
+        else:  # the call may yet be found on the other hosts
             self._searching_since = self._searching_since or time.monotonic()
             if time.monotonic() - self._searching_since < 4 * link.patience:
                 verdicts = [
@@ -205,17 +213,17 @@ class Cluster:
 
     def _follow(self, link: Follower, verdicts: list[Verdict], now: float) -> list[Verdict]:
         for event in link.new_events():
-            is_repeat = event.kind == events.FINDING and self._announcer.error is not None
+            is_repeat = event.kind == events.FINDING and self._journal.error is not None
             if event.kind == events.STOPPING:
                 self.must_stop = True
             elif event.kind in _SHARED and not is_repeat:
-                self._announcer.emit(events.Event(event.kind, event.message, event.finding))
+                self._journal.emit(events.Event(event.kind, event.message, event.finding))
         fault = next((verdict for verdict in verdicts if verdict.is_error), None)
-        if link.is_led(now) or link.is_signing_in(now):
+        if not self.judges(now):
             return []
         if fault is not None and link.provisional is not None and link.provisional.summary:
             verdicts = [Verdict(link.provisional, stops=fault.stops)]
-        if fault is not None and self._announcer.error is None:
+        if fault is not None and self._journal.error is None:
             self._judged_alone = True
         return verdicts
 
@@ -223,8 +231,7 @@ class Cluster:
         """Whether the other hosts have had their say on what happened here until `asked_at`."""
         link = self._link
         if isinstance(link, Follower):
-            is_waiting = link.is_led(now) or link.is_signing_in(now)
-            return not is_waiting or (
+            return self.judges(now) or (
                 link.was_answered(self._asked_version)
                 and not link.has_news
                 and link.lead is not None

@@ -7,6 +7,7 @@ import os
 import select
 import signal
 import time
+from typing import Iterator
 
 from ddpguard._diagnose import disagreements, endings, engine, whereabouts
 from ddpguard._diagnose.verdict import Verdict
@@ -16,15 +17,18 @@ from ddpguard._finding import Finding
 from ddpguard._monitor import stopping, surroundings
 from ddpguard._monitor.announcer import Announcer
 from ddpguard._monitor.cluster import Cluster
+from ddpguard._monitor.journal import Journal
 from ddpguard._monitor.member import Member
 from ddpguard._monitor.scribe import Scribe
-from ddpguard._record import events, facts, layout, processes, sidecar, view
+from ddpguard._record import events, facts, layout, live, processes, registry, sidecar, view
+from ddpguard._record.copier import Copier
 from ddpguard._record.reader import RECENT_CALLS, record_stems
 
 _POLL, _POLL_IN_MOTION = 0.05, 0.25
 _LOOK_EVERY, _IDLE_LOOK_EVERY = 0.25, 1.0
 _SUSPENDED_AFTER = 2.0
 _HOSTS_HEAR_WITHIN = 10.0
+_COPY_TAKES = 1.0
 _LONGEST_HOLD = 5.0  # of a rank that has asked for a verdict which is not ripe
 _CALLBACK_PATIENCE, _RAISING_PATIENCE = 30.0, 2.0
 
@@ -32,10 +36,13 @@ _CALLBACK_PATIENCE, _RAISING_PATIENCE = 30.0, 2.0
 class Monitor:
     def __init__(self, attempt: str) -> None:
         self._attempt = attempt
-        self._announcer = Announcer(attempt)
+        self._copier = Copier(attempt)
+        self._journal = Journal(attempt)
+        self._journal.listeners.append(lambda _: self._copier.hurry())
+        self._announcer = Announcer(self._journal)
         self._surroundings = surroundings.Surroundings()
-        self._cluster = Cluster(self._announcer)
-        self._scribe = Scribe(self._announcer.log)
+        self._cluster = Cluster(self._journal)
+        self._scribe = Scribe(self._journal.log)
         self._members: dict[str, Member] = {}
         self._stopped: set[Member] = set()
         self._unreadable: set[str] = set()
@@ -44,25 +51,48 @@ class Monitor:
         self._deep_totals: list[int] = []
         self._asked_at: float | None = None
         self._is_urgent = True
-        self._is_done = self._has_failed = False
+        self._is_done = self._has_failed = self._has_formed = False
         self._hopeless: set[str] = set()  # channels on which even a deep look found no cause
 
+    @contextlib.contextmanager
+    def _isolated(self, check: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._journal.note_fault(check, error)
+
     def run(self) -> None:
+        self._copier.flush()  # findings name the run folder
         while not self._is_done:
             now = time.monotonic()
             if now - self._polled_at > _SUSPENDED_AFTER:
                 self._cluster.woke_up(now)
                 for member in self._members.values():
                     member.resumed_at = now
-            self._poll(now)
-            if self._announcer.error is not None and not self._announcer.is_supervised:
-                self._scribe.note_error(self._attempt)
+            try:
+                self._poll(now)
+            except Exception as error:
+                self._carry_on_after(error)
+            if self._journal.error is not None and not self._journal.is_supervised:
+                self._scribe.note_error(live.copy_of(self._attempt))
             self._polled_at = time.monotonic()
             self._rest()
         self._cluster.close()
-        self._announcer.catch_up()
-        if self._has_failed and not self._announcer.is_supervised:
-            self._scribe.finish(self._attempt, is_named=self._announcer.error is not None)
+        is_copied = self._copier.finish()
+        self._journal.catch_up()
+        if self._has_failed and is_copied and not self._journal.is_supervised:
+            copy = live.copy_of(self._attempt)
+            self._scribe.finish(copy, is_named=self._journal.error is not None)
+        if is_copied and self._has_formed:  # or a late rank needs them to find its attempt
+            live.remove_records(list(self._members))
+
+    def _carry_on_after(self, error: Exception) -> None:
+        """Hold no rank for a verdict that cannot be given, and still leave when all have ended."""
+        self._journal.note_fault("a look at the job", error)
+        for member in self._members.values():
+            with contextlib.suppress(OSError, RunFolderError):
+                member.reader.put(layout.CHECK_DONE_AT, member.reader.get(layout.CHECK_WANTED_AT))
+        self._is_done = not any(processes.is_alive(m.process) for m in self._members.values())
 
     def leave(self) -> None:
         """A rank that came since the last look found the lock taken, and started no monitor.
@@ -109,15 +139,28 @@ class Monitor:
             for stem in set(record_stems(self._attempt)) - set(self._members) - self._unreadable:
                 try:
                     member = self._members[stem] = Member(stem)
-                    member.end = self._announcer.ends.get(member.process.pid)
+                    member.end = self._journal.ends.get(member.process.pid)
                 except RunFolderError:
                     self._unreadable.add(stem)
+        if len(self._members) > known:
+            self._copier.hurry()
+            self._notice_parent_job()
         return len(self._members) > known
+
+    def _notice_parent_job(self) -> None:
+        if self._journal.is_helper:
+            return
+        own = {member.process for member in self._members.values()}
+        with self._isolated("the check for a parent job"):
+            if registry.has_rank_among(set(self._journal.description.ancestors) - own):
+                self._journal.emit(events.Event(events.HELPER))
 
     def _notice_ends(self, now: float) -> bool:
         ends = [end for member in self._members.values() if (end := member.notice_end(now))]
+        if ends:
+            self._notice_parent_job()  # it may have set up its own group only since
         for end in ends:
-            self._announcer.emit(end)
+            self._journal.emit(end)
         return bool(ends)
 
     def _look(self, depth: int) -> view.Job:
@@ -128,14 +171,14 @@ class Monitor:
             except RunFolderError:
                 self._unreadable.add(stem)
                 del self._members[stem]
-        job = view.job_of(ranks, self._announcer.is_interrupted)
-        job.shm_free = surroundings.free_shared_memory()
+        job = view.job_of(ranks, self._journal.is_interrupted)
+        job.is_helper, job.shm_free = self._journal.is_helper, surroundings.free_shared_memory()
         return job
 
     def _needs_depth(self, job: view.Job) -> bool:
         """The call on which the ranks parted may be further back than the latest few."""
         totals = [rank.total_calls for rank in job.ranks]
-        if max(totals, default=0) <= RECENT_CALLS or self._announcer.error is not None:
+        if max(totals, default=0) <= RECENT_CALLS or self._journal.error is not None:
             return False
         parted = set(disagreements.out_of_step(job)) - self._hopeless
         is_still = any(r.since(c.at) > 0.2 for r in job.ranks for c in waited_calls(r))
@@ -144,16 +187,21 @@ class Monitor:
 
     def _gather(self, is_asking: bool) -> tuple[view.Job, view.Job]:
         """This host's part of the job, and all that is known of it."""
-        self._announcer.catch_up()
+        self._journal.catch_up()
         local = self._look(RECENT_CALLS)
-        if self._needs_depth(local):
-            self._deep_totals = [rank.total_calls for rank in local.ranks]
-            local = self._look(layout.SLOTS)
+        with self._isolated("the search for an earlier mismatch"):
+            if self._needs_depth(local):
+                self._deep_totals = [rank.total_calls for rank in local.ranks]
+                local = self._look(layout.SLOTS)
         now = time.monotonic()
         is_awaited_elsewhere = self._cluster.is_active and now - self._moved_at > 0.5
         if is_awaited_elsewhere or any(map(_has_waited, local.ranks)):
-            self._surroundings.add_to(local, now)
-        return local, self._cluster.widen(local, list(self._members.values()), is_asking, now)
+            with self._isolated("the look at workers and the store"):
+                self._surroundings.add_to(local, now)
+        whole = local
+        with self._isolated("the exchange with other hosts"):
+            whole = self._cluster.widen(local, list(self._members.values()), is_asking, now)
+        return local, whole
 
     def _step(self, tickets: dict[Member, int]) -> None:
         local, job = self._gather(bool(tickets))
@@ -161,7 +209,9 @@ class Monitor:
         fault = self._judge(local, job, now)
         is_over = all(map(_is_finished, local.ranks))
         self._asked_at = (self._asked_at or now) if tickets or is_over else None
-        self._is_urgent = self._must_hold(job, fault, now)
+        self._is_urgent = self._must_hold(
+            job, fault, now, is_over and not tickets and not job.interrupted
+        )
         reason = self._reason_to_stop(job, fault)
         if reason is not None:
             self._stop(reason, tickets)
@@ -171,29 +221,43 @@ class Monitor:
         for member in self._members.values():
             member.forget_old_kills()
         if is_over:
-            self._finish(job)
+            self._finish(local, job)
 
     def _judge(self, local: view.Job, job: view.Job, now: float) -> Verdict | None:
         """Announces what is news, and gives the error, ripe or not."""
-        announcer, cluster = self._announcer, self._cluster
-        verdicts = cluster.review(job, [] if announcer.was_stopped else engine.diagnose(job), now)
+        journal, cluster, announcer = self._journal, self._cluster, self._announcer
+        verdicts = [] if journal.was_stopped else engine.diagnose(job, journal.note_fault)
+        with self._isolated("the exchange with other hosts"):
+            verdicts = cluster.review(job, verdicts, now)
         fault = next((verdict for verdict in verdicts if verdict.is_error), None)
-        if fault is None and (verdicts or cluster.is_active):
-            self._hopeless |= set(disagreements.out_of_step(local)) if self._deep_totals else set()
-        announcer.log.format = job.settings.log_format
+        if fault is None and (verdicts or cluster.is_active) and self._deep_totals:
+            with self._isolated("the search for an earlier mismatch"):
+                self._hopeless |= set(disagreements.out_of_step(local))
+        journal.log.format = job.settings.log_format
+        announcer.announce(verdicts, now)
         is_healthy = not any(map(endings.has_failed, job.ranks)) and not job.interrupted
-        announcer.announce(verdicts, now, is_healthy)
+        announcer.note_recovery(now, is_healthy and journal.suspicion is None)
+        is_unclear = fault is not None or any(map(_is_failing, job.ranks))
+        if journal.suspicion and not is_unclear and not endings.is_interrupted(job):
+            announcer.close_suspicion(now, all(map(_is_finished, local.ranks)))
+        if cluster.judges(now):
+            with self._isolated("the withdrawal of warnings"):
+                announcer.withdraw(lambda warning: engine.disproved(job, warning))
         return fault
 
-    def _must_hold(self, job: view.Job, fault: Verdict | None, now: float) -> bool:
-        """Whether ranks that have asked must wait for a verdict to ripen, or for other hosts."""
+    def _must_hold(self, job: view.Job, fault: Verdict | None, now: float, is_over: bool) -> bool:
+        """Whether ranks that have asked must wait for a verdict to ripen, or for other hosts.
+
+        Once its own ranks are over, the monitor also waits for what becomes of a suspected fault.
+        """
+        is_open = is_over and self._journal.suspicion is not None and self._journal.error is None
         is_settled = (fault is None or fault.ripe) and (
             self._asked_at is None or self._cluster.may_release(job, self._asked_at, now)
         )
-        return not is_settled and now - (self._asked_at or now) <= _LONGEST_HOLD
+        return (is_open or not is_settled) and now - (self._asked_at or now) <= _LONGEST_HOLD
 
     def _reason_to_stop(self, job: view.Job, fault: Verdict | None) -> Finding | None:
-        if self._announcer.was_stopped:
+        if self._journal.was_stopped:
             # A rank that starts slowly may join an attempt that has been stopped already.
             is_due = any(m.end is None and m not in self._stopped for m in self._members.values())
         else:
@@ -202,14 +266,16 @@ class Monitor:
             )
         if not is_due or job.settings.on_error != "stop":
             return None
-        return self._announcer.error or (fault.finding if fault else None)
+        return self._journal.error or (fault.finding if fault else None)
 
     def _answer(self, tickets: dict[Member, int]) -> None:
+        if tickets:  # in a container, the monitor may end with the rank that has asked
+            self._copier.flush(_COPY_TAKES)
         for member, ticket in tickets.items():
             member.reader.put(layout.CHECK_DONE_AT, ticket)
 
     def _stop(self, finding: Finding, tickets: dict[Member, int]) -> None:
-        self._announcer.emit(events.Event(events.STOPPING, finding=finding))
+        self._journal.emit(events.Event(events.STOPPING, finding=finding))
         members = [m for m in self._members.values() if m.reader.status().phase != facts.CLOSED]
         self._stopped.update(self._members.values())
         ranks = [member.process for member in members]
@@ -225,30 +291,40 @@ class Monitor:
         stopping.wait_until(
             lambda: not any(processes.is_alive(m.process) for m in asking), _RAISING_PATIENCE
         )
+        self._copier.flush(_COPY_TAKES)
         stopping.end(ranks)
         stopping.end(workers, grace=1.0)
 
     def _has_heard(self, member: Member) -> bool:
         pulse = member.reader.pulse()
         can_hear = processes.is_alive(member.process) and time.monotonic() - pulse.heartbeat < 1.0
-        delivered = member.reader.get(layout.DELIVERED_AT) >= self._announcer.offset
+        delivered = member.reader.get(layout.DELIVERED_AT) >= self._journal.offset
         return delivered or not (pulse.has_callbacks and can_hear)
 
-    def _finish(self, job: view.Job) -> None:
+    def _finish(self, local: view.Job, job: view.Job) -> None:
         if self._is_urgent or self._admit():
             return
         self._is_done = True
+        self._has_formed = bool(local.ranks) and registry.has_formed(local.ranks)
+        if self._journal.error is None and (job.is_helper or self._journal.has_recovered):
+            return
         is_cut_short = endings.is_interrupted(job) or any(
             map(endings.was_killed, job.by_rank.values())
         )
         self._has_failed = (
-            self._announcer.error is not None
+            self._journal.error is not None
             or is_cut_short
             or any(map(endings.has_failed, job.ranks))
         )
-        if self._announcer.error is None and is_cut_short:
+        if self._journal.error is None and is_cut_short:
             for line in whereabouts.describe(job):
-                self._announcer.emit(events.Event(events.NOTE, line))
+                self._journal.emit(events.Event(events.NOTE, line))
+
+
+def _is_failing(rank: view.Rank) -> bool:
+    """Return whether a call has failed, and it is not yet known what the script makes of that."""
+    has_failure = any(call.state == view.FAILED for call in rank.calls)
+    return has_failure and rank.process != view.GONE
 
 
 def _is_finished(rank: view.Rank) -> bool:
@@ -275,3 +351,5 @@ def main(attempt: str) -> None:
             f"ddpguard: the monitor failed; training goes on ({type(error).__name__}: {error})\n"
         )
         os.write(2, message.encode(errors="replace"))
+    finally:
+        os.close(2)  # a thread that is stuck in a file system must not keep the job's pipe open

@@ -38,7 +38,7 @@ class Scribe:
         now = time.monotonic()
         is_due = now - self._failed_at.setdefault(attempt, now) >= _JOB_GOES_ON_AFTER
         is_free = self._writer is None or self._writer.poll() is not None
-        if is_due and is_free and attempt not in self._begun:
+        if attempt and is_due and is_free and attempt not in self._begun:
             self._begun.add(attempt)
             with contextlib.suppress(OSError):
                 self._writer = _start(attempt, subprocess.DEVNULL)

@@ -12,6 +12,8 @@ from ddpguard._finding import ERROR, Finding
 from ddpguard._present import text
 from ddpguard._record import events, folders
 
+_UNWRITABLE = (OSError, ValueError)
+
 
 class Log:
     def __init__(self, log_format: str, folder: str = "") -> None:
@@ -19,6 +21,8 @@ class Log:
         self._logger: Any = None
 
     def _bound(self) -> Any:
+        if sys.stderr is None:
+            raise OSError("standard error is closed")
         if self._logger is None:
             import structlog  # it takes a tenth of a second, which a healthy job is spared
 
@@ -47,18 +51,18 @@ class Log:
         """`report` is the run's folder. An error also names the page that is to follow it."""
         is_error = finding.severity == ERROR
         page = {"page": folders.page_of(report)} if is_error and report else {}
-        with contextlib.suppress(OSError):  # the terminal or pipe may be gone
+        with contextlib.suppress(*_UNWRITABLE):  # the terminal or pipe may be gone
             log = self._bound().error if is_error else self._bound().warning
             log(events.FINDING, finding=finding, report=report, **page)
 
     def page(self, path: str) -> None:
         """For a run that has failed with no verdict to name its page."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(*_UNWRITABLE):
             short = text.short_path(path, self._folder or os.getcwd())
             self._bound().info("page", message=f"report: {short}", page=path)
 
     def message(self, kind: str, message: str) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(*_UNWRITABLE):
             self._bound().info(kind, message=message)
 
     def event(self, event: events.Event, report: str) -> None:

@@ -30,6 +30,11 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     ranks: list[RankSummary] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+    @property
+    def remarks(self) -> list[str]:
+        return [*self.notes, *(f"not checked: {what}" for what in self.unchecked)]
 
 
 def summarise(rank: view.Rank, earlier_calls: int = 0) -> RankSummary:
@@ -59,5 +64,5 @@ def as_text(report: Report, colour: bool) -> str:
         off = ", guard off" if first.guard == "off" else ""
         names = name_ranks(rank.rank for rank in ranks)
         lines.append(f"  {names}: {first.collectives} calls{step}, {first.state}{off}")
-    lines += [f"  note: {note}" for note in report.notes]
+    lines += [f"  note: {note}" for note in report.remarks]
     return "\n\n".join([*parts, "\n".join(map(text.plain, lines))])

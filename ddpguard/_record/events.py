@@ -14,7 +14,12 @@ from ddpguard._record.writer import create_private
 FILE = "events.jsonl"
 
 FINDING = "finding"
+SUSPECTED = "suspected"  # a fault that the script may yet handle; it is not printed
 RECOVERED = "recovered"
+WITHDRAWN = "withdrawn"  # a warning has proved untrue
+UNCHECKED = "unchecked"  # one of the monitor's checks has failed
+MOVED = "moved"  # the run folder cannot be written, so the copy goes elsewhere
+HELPER = "helper"  # a rank of another job started these processes
 STOPPING = "stopping"
 INTERRUPTED = "interrupted"  # the user or a scheduler signalled the job
 ENDED = "ended"  # a rank's process is gone
@@ -33,6 +38,15 @@ class Event:
     wait_status: Optional[int] = None
     out_of_memory: str = ""
     job: str = ""
+
+
+def ends_suspicion(event: Event, suspicion: Finding | None) -> bool:
+    """Return whether a RECOVERED event is about the suspected fault, and not about lateness."""
+    return bool(event.finding and suspicion and event.finding.code == suspicion.code)
+
+
+def unchecked(check: str, error: Exception) -> Event:
+    return Event(UNCHECKED, f"{check} has failed ({type(error).__name__}: {error})"[:300])
 
 
 def append(attempt: str, event: Event) -> None:

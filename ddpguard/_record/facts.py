@@ -115,6 +115,7 @@ class Model:
     tensors: Tuple[TensorInfo, ...]
     site: Site = Site()
     shares_buffers: bool = True
+    refused: bool = False  # DDP's constructor raised
 
 
 @dataclass(frozen=True)

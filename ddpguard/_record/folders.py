@@ -16,18 +16,20 @@ import socket
 import stat
 import tempfile
 import time
-from dataclasses import dataclass
-from typing import Optional
+from dataclasses import dataclass, field
+from typing import List, Optional
 
+from ddpguard import _background
 from ddpguard._errors import RunFolderError
-from ddpguard._record import codec, events, layout
+from ddpguard._record import codec, events, layout, processes
 from ddpguard._record.facts import Process
 from ddpguard._record.writer import create_private
 
 DEFAULT_ROOT = "ddpguard-runs"
 RUNS_KEPT, _KEPT_ANYWAY = 20, 24 * 3600
 _RUN_NAME = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\d(\.\d+)?")
-_ATTEMPT_FILE = "attempt.json"
+ATTEMPT_FILE = "attempt.json"
+STALLED_AFTER = 2.0  # how long anything waits for a run folder's file system
 DRAFT_PREFIX = ".ddpguard-draft-"
 _PAGES = ("report.html", "ddpguard-report.html")
 _PAGE_MARK = b'<meta name="generator" content="ddpguard">'
@@ -42,13 +44,33 @@ class Attempt:
     started: float = 0.0  # wall clock
     supervisor: Optional[Process] = None  # the `ddpguard run` that prints its events
     folder: str = ""  # where the job was started
+    pid_namespace: str = ""
+    live: str = ""  # the name of the folder on its host's own disk, of which this is a copy
+    previous: str = ""  # the same for the run's attempt before it
+    dir: Optional[str] = None  # the setting
+    root: str = ""  # where the run's folder is made if `dir` is not set
+    ancestors: List[Process] = field(default_factory=list)  # of the rank that came first
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """Names the host, or the container on it, in which the attempt's pids have a meaning."""
+        return self.host, self.pid_namespace
+
+    @property
+    def is_local(self) -> bool:
+        is_ours = self.pid_namespace in ("", processes.namespace("pid"))
+        return is_ours and self.host == socket.gethostname()
+
+
+def local_root() -> str:
+    # Not TMPDIR: launchers may give each task its own, or one on a shared file system.
+    base = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    return os.path.join(base, f"ddpguard-{os.getuid()}")
 
 
 def local_folder(*parts: str) -> str:
     """A folder on this host that only this user can enter."""
-    # Not TMPDIR: launchers may give each task its own, or one on a shared file system.
-    base = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
-    root = os.path.join(base, f"ddpguard-{os.getuid()}")
+    root = local_root()
     with contextlib.suppress(FileExistsError):
         os.mkdir(root, 0o700)
     status = os.lstat(root)
@@ -78,7 +100,7 @@ def _prune(root: str) -> None:
     runs = sorted(name for name in os.listdir(root) if _RUN_NAME.fullmatch(name))
     for path in (os.path.join(root, name) for name in runs[:-RUNS_KEPT]):
         with contextlib.suppress(OSError):
-            attempts = list(_numbered_attempts(path).values())
+            attempts = list(numbered_attempts(path).values())
             names = [n for n in os.listdir(path) if not n.startswith(DRAFT_PREFIX)]
             is_all_ours = len(attempts) == len(set(names) - set(_PAGES))
             if (
@@ -88,28 +110,53 @@ def _prune(root: str) -> None:
                 shutil.rmtree(path)
 
 
+def working_directory() -> str:
+    """Return it, or an empty string if it has vanished."""
+    with contextlib.suppress(OSError):
+        return os.getcwd()
+    return ""
+
+
+def default_root() -> str:
+    return os.path.join(working_directory(), DEFAULT_ROOT)
+
+
 def describe_attempt(run: str = "", supervisor: Process | None = None) -> Attempt:
-    run = run or os.urandom(8).hex()
-    return Attempt(layout.FORMAT, run, socket.gethostname(), time.time(), supervisor, os.getcwd())
+    return Attempt(
+        layout.FORMAT,
+        run or os.urandom(8).hex(),
+        socket.gethostname(),
+        time.time(),
+        supervisor,
+        working_directory(),
+        processes.namespace("pid"),
+    )
+
+
+def write_attempt(path: str, attempt: Attempt) -> None:
+    with open(create_private(os.path.join(path, ATTEMPT_FILE)), "wb") as file:
+        file.write(codec.dumps(attempt))
 
 
 def new_attempt(run_folder: str, attempt: Attempt) -> str:
     os.makedirs(run_folder, exist_ok=True)
     _remove_earlier_page(run_folder, attempt)
-    for number in itertools.count(max(_numbered_attempts(run_folder), default=0) + 1):
+    for number in itertools.count(max(numbered_attempts(run_folder), default=0) + 1):
         path = os.path.join(run_folder, f"attempt-{number}")
         with contextlib.suppress(FileExistsError):
             os.mkdir(path, 0o700)
             break
-    with open(create_private(os.path.join(path, _ATTEMPT_FILE)), "wb") as file:
-        file.write(codec.dumps(attempt))
+    write_attempt(path, attempt)
     return path
 
 
 def page_of(run_folder: str) -> str:
     """Where a failed run's page goes. In a folder of the user's, the usual name may be taken."""
     usual, spare = (os.path.join(run_folder, name) for name in _PAGES)
-    return spare if os.path.lexists(usual) and not _is_page(usual) else usual
+    is_taken = _background.call_with_timeout(
+        lambda: os.path.lexists(usual) and not _is_page(usual), STALLED_AFTER
+    )
+    return usual if is_taken is False else spare
 
 
 def _is_page(path: str) -> bool:
@@ -125,20 +172,22 @@ def _remove_earlier_page(run_folder: str, attempt: Attempt) -> None:
     page = page_of(run_folder)
     with contextlib.suppress(OSError, RunFolderError):
         if _is_page(page):
-            known = map(read_attempt, _numbered_attempts(run_folder).values())
+            known = map(read_attempt, numbered_attempts(run_folder).values())
             if attempt.run not in {earlier.run for earlier in known if earlier}:
                 os.unlink(page)
 
 
-def _numbered_attempts(run_folder: str) -> dict[int, str]:
+def numbered_attempts(run_folder: str) -> dict[int, str]:
+    """Return the attempts' folders by their numbers, in order."""
     matches = map(_ATTEMPT_NAME.fullmatch, os.listdir(run_folder))
-    return {int(match[1]): os.path.join(run_folder, match[0]) for match in matches if match}
+    numbered = sorted((int(match[1]), match[0]) for match in matches if match)
+    return {number: os.path.join(run_folder, name) for number, name in numbered}
 
 
 def read_attempt(path: str) -> Attempt | None:
     """None if its description is damaged; its records may still be whole."""
     try:
-        with open(os.path.join(path, _ATTEMPT_FILE), "rb") as file:
+        with open(os.path.join(path, ATTEMPT_FILE), "rb") as file:
             attempt = codec.loads(Attempt, file.read(1 << 16))
     except (OSError, ValueError):
         return None
@@ -150,7 +199,7 @@ def read_attempt(path: str) -> Attempt | None:
 def attempts_of_latest_run(run_folder: str) -> list[str]:
     """Oldest first. Hosts that share a folder each contribute their own latest run."""
     try:
-        paths = [path for _, path in sorted(_numbered_attempts(run_folder).items())]
+        paths = list(numbered_attempts(run_folder).values())
     except OSError as error:
         raise RunFolderError(f"cannot read {run_folder}: {error.strerror}") from None
     if not paths:
@@ -159,13 +208,13 @@ def attempts_of_latest_run(run_folder: str) -> list[str]:
     newest = attempts[paths[-1]]
     if newest is None:
         return paths[-1:]
-    runs = {attempt.host: attempt.run for attempt in attempts.values() if attempt}
+    runs = {attempt.place: attempt.run for attempt in attempts.values() if attempt}
     begun = min(a.started for a in attempts.values() if a and a.run == newest.run)
     return [
         path
         for path, attempt in attempts.items()
         if attempt
-        and attempt.run == runs[attempt.host]
+        and attempt.run == runs[attempt.place]
         and (attempt.run == newest.run or _last_written(path) >= begun)
     ]
 
@@ -201,10 +250,10 @@ def _find_run(path: str | None) -> str:
             raise RunFolderError(f"there is no {DEFAULT_ROOT} folder here; name a run folder")
         problem = "is not a folder" if os.path.exists(folder) else "does not exist"
         raise RunFolderError(f"{path} {problem}")
-    if os.path.exists(os.path.join(folder, _ATTEMPT_FILE)):
+    if os.path.exists(os.path.join(folder, ATTEMPT_FILE)):
         return os.path.dirname(os.path.abspath(folder))
     with contextlib.suppress(OSError):
-        if not _numbered_attempts(folder):
+        if not numbered_attempts(folder):
             runs = [os.path.join(folder, name) for name in os.listdir(folder)]
             return max(filter(_started, runs), key=_started, default=folder)
     return folder
@@ -212,7 +261,7 @@ def _find_run(path: str | None) -> str:
 
 def _started(run_folder: str) -> float:
     with contextlib.suppress(OSError, ValueError, RunFolderError):
-        path = max(_numbered_attempts(run_folder).items())[1]
+        path = max(numbered_attempts(run_folder).items())[1]
         attempt = read_attempt(path)
         return attempt.started if attempt else os.stat(path).st_mtime
     return 0.0

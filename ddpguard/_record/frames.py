@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import linecache
 import os
 import re
 from types import FrameType, TracebackType
 from typing import Iterable, Iterator, Tuple
 
+from ddpguard._record import sources
 from ddpguard._record.facts import Block, Frame, Site
 
 RawFrame = Tuple[str, int, str]  # file, line, function
@@ -97,7 +97,7 @@ def to_site(raw_frames: Iterable[RawFrame], with_source: bool = True) -> Site:
 
 @functools.lru_cache(maxsize=2048)
 def _user_frame(file: str, line: int, function: str) -> Frame:
-    lines = linecache.getlines(file)
+    lines = sources.lines_of(file)
     if not 0 < line <= len(lines):
         return Frame(file, line, function, user=True)
     text = lines[line - 1].strip()[:_LONGEST_TEXT]

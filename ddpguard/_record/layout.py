@@ -7,6 +7,7 @@ MAGIC = b"ddpguard"
 
 RING_SUFFIX, NOTES_SUFFIX = ".ring", ".notes"
 CRASH_SUFFIX, TERM_SUFFIX, DUMP_SUFFIX = ".crash", ".term", ".dump"
+SUFFIXES = (RING_SUFFIX, NOTES_SUFFIX, CRASH_SUFFIX, TERM_SUFFIX, DUMP_SUFFIX)
 
 PREAMBLE = struct.Struct("<8sI")
 U64 = struct.Struct("<Q")

@@ -27,8 +27,12 @@ class Probe:
     site: Site = Site()  # noqa: RUF009 - it is immutable
 
 
+def _name(process: Process) -> str:
+    return f"{processes.namespace('pid')}-{process.pid}-{process.started}"
+
+
 def stem(process: Process) -> str:
-    return os.path.join(folders.local_folder("probes"), f"{process.pid}-{process.started}")
+    return os.path.join(folders.local_folder("stacks"), _name(process))
 
 
 def publish(probe_stem: str, probe: Probe) -> None:
@@ -45,12 +49,15 @@ def withdraw(probe_stem: str) -> None:
 
 def living() -> Iterator[Probe]:
     """Also clears away what killed processes left."""
-    folder = folders.local_folder("probes")
+    folder = folders.local_folder("stacks")
     for name in os.listdir(folder):
         with contextlib.suppress(OSError, ValueError):
             base, suffix = os.path.splitext(name)
-            pid, started = map(int, base.split("-"))
-            if not processes.is_alive(Process(pid, started)):
+            namespace, pid, started = base.split("-")
+            process = Process(int(pid), int(started))
+            if namespace != processes.namespace("pid"):  # a container that shares this /tmp
+                continue
+            if not processes.is_alive(process):
                 withdraw(os.path.join(folder, base))
             elif suffix == _SUFFIX:
                 with open(os.path.join(folder, name), "rb") as file:

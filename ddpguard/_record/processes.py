@@ -27,9 +27,25 @@ def identify(pid: int) -> Process | None:
 
 def current() -> Process:
     process = identify(os.getpid())
-    if process is None:
-        raise OSError("/proc is not available; ddpguard needs Linux")
+    if process is None or os.readlink("/proc/self") != str(process.pid):
+        raise OSError("ddpguard needs Linux, and a /proc that shows this process by its own pid")
     return process
+
+
+def namespace(kind: str) -> str:
+    """Name this process's namespace of a kind, such as `pid`. Containers differ in theirs."""
+    with contextlib.suppress(OSError):
+        return str(os.stat(f"/proc/self/ns/{kind}").st_ino)
+    return ""
+
+
+def ancestors() -> list[Process]:
+    """Return the processes above this one, its parent first."""
+    found, pid = [], os.getppid()
+    while (process := identify(pid)) is not None:
+        found.append(process)
+        pid = parent_of(pid)
+    return found
 
 
 def is_alive(process: Process) -> bool:

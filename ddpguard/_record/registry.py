@@ -1,4 +1,4 @@
-"""Lets the ranks of one job find the same attempt folder before any store exists.
+"""Lets the ranks of one job find the same live folder before any store exists.
 
 The registry is one small file on the host, changed under a lock. A rank joins an attempt that has
 its rendezvous key and is still forming; otherwise it starts a new one.
@@ -7,14 +7,15 @@ its rendezvous key and is still forming; otherwise it starts a new one.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import fcntl
 import os
 import time
 from dataclasses import dataclass, field
-from typing import Iterator, List
+from typing import Iterator, List, Optional
 
 from ddpguard._errors import RunFolderError
-from ddpguard._record import codec, facts, folders, processes, view
+from ddpguard._record import codec, facts, folders, live, processes, view
 from ddpguard._record.reader import RecordReader, record_stems
 from ddpguard._record.writer import create_private
 
@@ -29,6 +30,7 @@ class Entry:
     run: str
     lineage: List[str]  # launchers and processes; attempts that share one are of one run
     last_joined: int = 0  # clock ticks after boot
+    dir: Optional[str] = None  # the setting that holds for its run
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Request:
 
 @contextlib.contextmanager
 def _locked() -> Iterator[_Registry]:
-    path = os.path.join(folders.local_folder(), "registry.json")
+    path = os.path.join(folders.local_folder(), "attempts.json")
     with open(create_private(path, os.O_RDWR), "r+b") as file:
         deadline = time.monotonic() + _LOCK_PATIENCE
         while True:
@@ -84,30 +86,42 @@ def join(request: Request) -> Iterator[str]:
             entry = _start(request, entries)
             entries.append(entry)
         lineage = sorted({*entry.lineage, *request.lineage})
-        entries[entries.index(entry)] = Entry(
-            entry.key, entry.attempt, entry.run, lineage, processes.ticks_since_boot()
+        entries[entries.index(entry)] = dataclasses.replace(
+            entry, lineage=lineage, last_joined=processes.ticks_since_boot()
         )
         yield entry.attempt
 
 
 def _start(request: Request, entries: list[Entry]) -> Entry:
-    run, run_folder = "", request.folder
-    for entry in reversed(entries):
-        earlier = os.path.dirname(entry.attempt)
-        related = set(entry.lineage) & set(request.lineage)
-        if related and request.folder in (None, earlier) and os.path.isdir(earlier):
-            run, run_folder = entry.run, earlier
-            break
-    attempt = folders.describe_attempt(run, request.supervisor)
-    path = folders.new_attempt(run_folder or folders.new_run_folder(request.root), attempt)
-    return Entry(request.key, path, attempt.run, [])
+    related = (entry for entry in reversed(entries) if set(entry.lineage) & set(request.lineage))
+    earlier = next((entry for entry in related if request.folder in (None, entry.dir)), None)
+    attempt = dataclasses.replace(
+        folders.describe_attempt(earlier.run if earlier else "", request.supervisor),
+        previous=os.path.basename(earlier.attempt) if earlier else "",
+        dir=earlier.dir if earlier else request.folder,
+        root=request.root,
+        ancestors=processes.ancestors(),
+    )
+    return Entry(request.key, live.create(attempt), attempt.run, [], dir=attempt.dir)
+
+
+def has_rank_among(candidates: set[facts.Process]) -> bool:
+    """Return whether one of these processes is a rank of a job that is running on this host."""
+    with _locked() as registry:
+        entries = registry.entries
+    for entry in entries:
+        attempt = folders.read_attempt(entry.attempt) if live.has_records(entry.attempt) else None
+        for member in _members(entry) if attempt and attempt.is_local else ():
+            process = member.identity.process
+            if process in candidates and member.status.phase == facts.READY:
+                return processes.is_alive(process)
+    return False
 
 
 def _members(entry: Entry) -> list[view.Rank]:
     members = []
     with contextlib.suppress(OSError, RunFolderError):
-        attempt = folders.read_attempt(entry.attempt)
-        for stem in record_stems(entry.attempt) if attempt and attempt.run == entry.run else []:
+        for stem in record_stems(entry.attempt):
             with contextlib.closing(RecordReader(stem)) as reader:
                 members.append(reader.read(depth=4))
     return members
@@ -127,17 +141,17 @@ def _welcomes(entry: Entry, newcomer: facts.Identity) -> bool:
         return False
     rivals = [m for m in members if m.rank == newcomer.rank and m.status.phase != facts.STARTING]
     if not rivals:
-        return newcomer.rank < members[0].identity.world_size or not _has_formed(members)
+        return newcomer.rank < members[0].identity.world_size or not has_formed(members)
     # A second claim to a rank is a fault of this job only while the job is still forming. After
     # that, it is another job on the same port, which must not disturb this one.
     return (
         len(alive) == len(members)
-        and not _has_formed(members)
+        and not has_formed(members)
         and not any(rival.status.rendezvous and rival.status.rendezvous.failure for rival in rivals)
     )
 
 
-def _has_formed(members: list[view.Rank]) -> bool:
+def has_formed(members: list[view.Rank]) -> bool:
     if any(call.state == view.DONE for member in members for call in member.calls):
         return True
     set_up = {m.rank for m in members if m.status.phase not in (facts.STARTING, facts.SETUP)}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import hashlib
 import os
 import subprocess
 import sys
@@ -23,36 +22,43 @@ _MOST_STARTS, _REVIVE_EVERY, _IDLY_REVIVE_EVERY = 3, 2.0, 10.0
 
 
 def lock_path(attempt: str) -> str:
-    """On this host's own disk, since locks on a shared file system are not to be relied on."""
-    name = hashlib.sha256(os.fsencode(attempt)).hexdigest()[:24]
-    return os.path.join(folders.local_folder("monitors"), name)
+    return os.path.join(attempt, "monitor.lock")
+
+
+def _take_lock(attempt: str) -> int | None:
+    file = create_private(lock_path(attempt))
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(file)
+        return None
+    return file
+
+
+def is_running(attempt: str) -> bool:
+    """Return whether the attempt with this live folder has a monitor."""
+    with contextlib.suppress(FileNotFoundError), open(lock_path(attempt), "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def was_killed(attempt: str) -> bool:
+    """Return whether the attempt's monitor has ended without removing its lock."""
+    return os.path.exists(lock_path(attempt)) and not is_running(attempt)
 
 
 class Sidecar:
     def __init__(self, attempt: str) -> None:
         self._attempt = attempt
-        self._launcher: subprocess.Popen[bytes] | None = None
         self._starts = 0
         self._checked_at = 0.0
 
-    def _take_lock(self) -> int | None:
-        file = create_private(lock_path(self._attempt))
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            os.close(file)
-            return None
-        return file
-
-    def is_running(self) -> bool:
-        file = self._take_lock()
-        if file is not None:
-            os.close(file)
-        return file is None
-
     def ensure_running(self) -> None:
         self._checked_at = time.monotonic()
-        file = self._take_lock() if self._starts < _MOST_STARTS else None
+        file = _take_lock(self._attempt) if self._starts < _MOST_STARTS else None
         if file is None:
             return
         self._starts += 1
@@ -61,11 +67,12 @@ class Sidecar:
         environ = {
             name: value for name, value in os.environ.items() if name != supervision.VARIABLE
         }
-        environ["PYTHONPATH"] = os.pathsep.join(
-            map(os.path.abspath, filter(None, environ.get("PYTHONPATH", "").split(os.pathsep)))
-        )
+        paths = filter(None, environ.get("PYTHONPATH", "").split(os.pathsep))
+        here = folders.working_directory()
+        environ["PYTHONPATH"] = os.pathsep.join(os.path.join(here, path) for path in paths)
         try:
-            self._launcher = subprocess.Popen(
+            # It is reaped at once, or the script's own `os.wait()` would get it.
+            subprocess.call(
                 [python, "-c", _PROGRAM, _PACKAGE_PARENT, self._attempt],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -79,8 +86,6 @@ class Sidecar:
 
     def revive(self, is_needed: bool = True) -> None:
         """Cheap enough to call often."""
-        if self._launcher is not None and self._launcher.poll() is not None:
-            self._launcher = None
         pause = _REVIVE_EVERY if is_needed else _IDLY_REVIVE_EVERY
         if time.monotonic() - self._checked_at > pause and os.path.isdir(self._attempt):
             with contextlib.suppress(OSError, RuntimeError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import zlib
 from dataclasses import dataclass, field
 from typing import Callable, NamedTuple, Optional, TypeVar, cast
@@ -24,6 +25,7 @@ BLOCKED = 4  # a thread is waiting for it
 QUEUED = 5  # the host went on, but later work in its lane waits for it
 FAILED = 6
 REJECTED = 7  # torch refused its arguments, so it took no position
+CAUGHT = 8  # it failed or was aborted, and the script went on; worked out by `Job`, never stored
 
 # Call.flags
 HANDLING = 1  # an exception was in flight
@@ -32,12 +34,19 @@ NO_GRAD = 4
 BOUNDED = 8  # the wait has a time limit of its own, so the program may carry on
 IN_BACKWARD = 16
 SIDE_THREAD = 32  # the script may end without it
+SHORT_TIMEOUT = 64  # the wait's own time limit is at most RECOVERY_TAKES
+OTHER_LANE = 128  # it is awaited in another stream than the one that it was issued in
+
+# Seconds. A job is not lost while a timeout of its own is this near, or while it is regrouping.
+RECOVERY_TAKES = 120.0
 
 # DDP makes these calls from C++. Each stands for all the collectives of one such phase.
 DDP_VERIFY, DDP_STATE, DDP_BUFFERS = "ddp_verify", "ddp_state", "ddp_buffers"
 DDP_BUCKETS, DDP_GRADIENTS = "ddp_buckets", "ddp_gradients"
 NEW_GROUP = "new_group"
 EQUAL_SPLITS = "equal splits"  # in place of an all_to_all's reduce op
+
+_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 
 # Rank.process
 RUNNING, STOPPED, GONE = "running", "stopped", "gone"
@@ -57,7 +66,16 @@ class Signature(NamedTuple):
         if self.op in ("send", "recv", "all_to_all"):
             return (self.op,)
         dtype = self.dtype if self.elements != 0 else ""
-        return self.op, dtype, self.elements, self.reduce_op, self.root
+        reduce_op = "AVG" if self.reduce_op == "PREMUL_SUM" else self.reduce_op  # one op to NCCL
+        return self.op, dtype, self.elements, reduce_op, self.root
+
+    def as_sent_by(self, backend: str) -> Signature:
+        """Return what the backend makes of it. NCCL moves bytes wherever it does not reduce."""
+        if backend != "nccl" or self.op in _REDUCING or not self.elements or not self.dtype:
+            return self
+        bits = re.search(r"\d+", self.dtype)
+        size = max(1, int(bits[0]) // 8) if bits else 1
+        return self._replace(dtype="uint8", elements=self.elements * size, shape=None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -132,6 +150,22 @@ class Rank:
         return max(0.0, until - max(moment, self.awake_since))
 
 
+def _mark_caught(rank: Rank) -> None:
+    """Tell the failures that the script has put behind it from those that may yet end it."""
+    if rank.status.phase == facts.CLOSED:
+        for call in rank.calls:
+            call.state = CAUGHT if call.state in (BLOCKED, QUEUED, FAILED) else call.state
+    went_on_at = {0: 0.0, SIDE_THREAD: 0.0}
+    for call in reversed(rank.calls):
+        thread = call.flags & SIDE_THREAD
+        if call.state == FAILED and max(went_on_at[0], went_on_at[thread]) > call.at:
+            call.state = CAUGHT
+        elif call.state != FAILED and (
+            not call.flags & HANDLING or (call.state == DONE and rank.status.uncaught is None)
+        ):
+            went_on_at[thread] = max(went_on_at[thread], call.at)
+
+
 @dataclass
 class Silence:
     """A host that has stopped reporting, with its ranks as they were last known."""
@@ -153,6 +187,11 @@ class Job:
     silent: list[Silence] = field(default_factory=list)  # their ranks are not in `ranks`
     heard_at: float = float("inf")  # every other host has reported since then
     is_assembling: bool = False  # hosts are still signing in
+    is_helper: bool = False  # a rank of another job started it, as a trainer does its server
+
+    def __post_init__(self) -> None:
+        for rank in self.ranks:
+            _mark_caught(rank)
 
     @functools.cached_property
     def by_rank(self) -> dict[int, Rank]:
@@ -176,9 +215,22 @@ class Job:
             if len({adopted[n].get(group, 0) for n in members[group] if n in adopted}) > 1
         }
 
+    @functools.cached_property
+    def _shifted(self) -> set[str]:
+        """Channels that work again after a failure, though the ranks count their calls apart."""
+        calls = [call for rank in self.ranks for call in rank.calls]
+        failed = {call.channel.key for call in calls if call.state == CAUGHT}
+        digests: dict[tuple[str, int], set[int]] = {}
+        for call in calls if failed else ():
+            if call.channel.key in failed and call.state == DONE:
+                digests.setdefault((call.channel.key, call.position), set()).add(call.digest)
+        return {key for (key, _), seen in digests.items() if len(seen) > 1}
+
     def is_opaque(self, channel: facts.Channel) -> bool:
         """Some calls on it went unseen, so its positions prove nothing."""
         if self._misaligned and f"{channel.group}|{channel.ranks}" in self._misaligned:
+            return True
+        if channel.target is None and channel.key in self._shifted:
             return True
         return bool(self._opaque) and not self._opaque.isdisjoint(("*", channel.family))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import mmap
 import os
@@ -30,6 +31,7 @@ class RecordWriter:
     def __init__(self, folder: str, identity: Identity) -> None:
         self.stem = os.path.join(folder, f"rank-{identity.rank}.{identity.process.pid}")
         self._notes = create_private(self.stem + layout.NOTES_SUFFIX)
+        self._notes_status = os.fstat(self._notes)
         self._note_bytes = 0
         self._board_versions: dict[int, int] = {}
         self._lock = threading.RLock()
@@ -58,9 +60,17 @@ class RecordWriter:
             if self._note_bytes + len(line) > share * layout.MOST_NOTE_BYTES:
                 return False
             self._note_bytes += len(line)
+            if not self._has_notes():
+                self._notes = create_private(self.stem + layout.NOTES_SUFFIX)
             if os.write(self._notes, line) != len(line):
                 raise OSError("the disk is full")
         return True
+
+    def _has_notes(self) -> bool:
+        """A script may close every descriptor, and then get this number for a file of its own."""
+        with contextlib.suppress(OSError):
+            return os.path.samestat(os.fstat(self._notes), self._notes_status)
+        return False
 
     def post(self, board: tuple[int, int], record: object) -> bool:
         """Replace what a board holds, if the record fits."""
@@ -83,5 +93,7 @@ class RecordWriter:
 
     def close(self) -> None:
         """The map stays valid for threads that still hold it, and goes with the last of them."""
-        os.close(self._notes)
-        self._notes = -1
+        with self._lock:
+            if self._has_notes():
+                os.close(self._notes)
+            self._note_bytes = layout.MOST_NOTE_BYTES

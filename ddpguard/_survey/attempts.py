@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import os
-import socket
 import time
 from dataclasses import dataclass
 from typing import Sequence
@@ -13,7 +13,18 @@ from typing import Sequence
 from ddpguard._diagnose import words
 from ddpguard._errors import RunFolderError
 from ddpguard._finding import ERROR, Finding
-from ddpguard._record import clocks, deaths, events, facts, folders, layout, processes, traces, view
+from ddpguard._record import (
+    clocks,
+    deaths,
+    events,
+    facts,
+    folders,
+    layout,
+    live,
+    processes,
+    traces,
+    view,
+)
 from ddpguard._record.reader import RECENT_CALLS, RecordReader, record_stems
 
 UNREACHABLE = "node-unreachable"
@@ -36,15 +47,27 @@ class Attempt:
 
     @property
     def findings(self) -> list[Finding]:
-        """Those that the monitors gave at the time."""
-        return [e.finding for e in self.history if e.kind == events.FINDING and e.finding]
+        """Those that the monitors gave at the time, and have not withdrawn."""
+        found: list[Finding] = []
+        for event in self.history:
+            if event.kind == events.FINDING and event.finding:
+                found.append(event.finding)
+            elif event.kind == events.WITHDRAWN:
+                found = [finding for finding in found if finding != event.finding]
+        return found
+
+    @property
+    def is_helper(self) -> bool:
+        return any(event.kind == events.HELPER for event in self.history)
 
     @property
     def causes(self) -> list[Finding]:
         return [f for f in self.findings if f.severity == ERROR and f.code != UNREACHABLE]
 
     def job(self) -> view.Job:
-        return view.job_of(self.ranks, any(e.kind == events.INTERRUPTED for e in self.history))
+        job = view.job_of(self.ranks, any(e.kind == events.INTERRUPTED for e in self.history))
+        job.is_helper = self.is_helper
+        return job
 
 
 def find(paths: Sequence[str]) -> list[str]:
@@ -57,23 +80,32 @@ def find(paths: Sequence[str]) -> list[str]:
 def read(runs: list[list[str]], notes: list[str], is_glance: bool = False) -> list[Attempt]:
     """`runs` holds the attempt folders of each run folder. Unreadable records go into `notes`.
 
-    A glance has only the latest calls, and takes a recent heartbeat on another host for life.
+    A glance has only the latest calls.
     """
-    stems = {path: _stems(path) for run in runs for path in run}
-    share = max(RECENT_CALLS, _CALLS_TO_DRAW_FROM // max(1, sum(map(len, stems.values()))))
+    records = sum(len(_stems(path)) for run in runs for path in run)
+    share = max(RECENT_CALLS, _CALLS_TO_DRAW_FROM // max(1, records))
 
-    def read_one(path: str) -> Attempt:
-        description = folders.read_attempt(path) or folders.Attempt(layout.FORMAT, "")
+    def read_from(path: str, description: folders.Attempt, problems: list[str]) -> Attempt:
         attempt = Attempt([], events.EventReader(path).new_events(), description)
         ends = {event.pid: event for event in attempt.history if event.kind == events.ENDED}
         # Without a verdict on record, one has to be sought in every call.
         depth = RECENT_CALLS if is_glance else share if attempt.causes else layout.SLOTS
-        for stem in stems[path]:
+        for stem in _stems(path):
             try:
-                attempt.ranks.append(_read_rank(stem, ends, depth, is_glance))
+                attempt.ranks.append(_read_rank(stem, description, ends, depth))
             except RunFolderError as error:
-                notes.append(str(error))
+                problems.append(str(error))
         return attempt
+
+    def read_one(path: str) -> Attempt:
+        description = folders.read_attempt(path) or folders.Attempt(layout.FORMAT, "")
+        original = live.original_of(description)
+        if original is not None:  # it is up to date, also if the monitor was killed
+            attempt = read_from(original, description, [])
+            # The monitor removes the originals once its last copy is made.
+            if len(attempt.ranks) == len(_stems(original)) >= max(1, len(_stems(path))):
+                return attempt
+        return read_from(path, description, notes)
 
     attempts = [list(map(read_one, run)) for run in runs]
     if notes and not any(attempt.ranks for run in attempts for attempt in run):
@@ -88,17 +120,20 @@ def _stems(attempt: str) -> list[str]:
         raise RunFolderError(f"cannot read {attempt}: {error.strerror}") from None
 
 
-def _read_rank(stem: str, ends: dict[int, events.Event], depth: int, is_glance: bool) -> view.Rank:
+def _read_rank(
+    stem: str, attempt: folders.Attempt, ends: dict[int, events.Event], depth: int
+) -> view.Rank:
     with contextlib.closing(RecordReader(stem)) as reader:
         process, beat_at = reader.identity.process, reader.pulse().wall_clock
-        is_local, end = reader.identity.host == socket.gethostname(), ends.get(process.pid)
+        is_local = dataclasses.replace(attempt, host=reader.identity.host).is_local
+        end = ends.get(process.pid)
         is_alive = is_local and end is None and processes.is_alive(process)
         rank = reader.read(time.monotonic() if is_alive else None, depth)
     is_heard = not is_local and end is None and abs(time.time() - beat_at) < _HEARD_WITHIN
     if is_alive:
         rank.process = view.STOPPED if processes.is_stopped(process) else view.RUNNING
         _add_dumped_stack(rank, stem + layout.DUMP_SUFFIX, beat_at)
-    elif not (is_glance and is_heard and rank.status.exit is None):
+    elif not (is_heard and rank.status.exit is None):
         # Paths in a record are the writer's word, so no source is read through them.
         deaths.mark_gone(rank, stem, end, with_source=False)
     return rank

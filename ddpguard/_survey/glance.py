@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from dataclasses import dataclass
 
 from ddpguard._finding import ERROR, LATENESS_CODES, Finding
@@ -40,23 +39,27 @@ def take(run_folders: list[str], most_rows: int, with_stacks: bool) -> Glance:
 
 
 def _standing(attempt: Attempt) -> list[Finding]:
-    """Without the warnings of lateness from which the job has recovered."""
+    """Return the findings without those that were withdrawn, or that the job recovered from."""
     standing: list[Finding] = []
     for event in attempt.history:
         late = [f for f in standing if f.severity != ERROR and f.code in LATENESS_CODES]
         if event.kind == events.FINDING and event.finding is not None:
             standing.append(event.finding)
+        elif event.kind in (events.RECOVERED, events.WITHDRAWN) and event.finding is not None:
+            standing = [finding for finding in standing if finding != event.finding]
         elif event.kind == events.RECOVERED and late:
             standing.remove(next((f for f in late if _is_about(event, f)), late[0]))
     return run.distinct(standing)
 
 
 def _is_about(recovery: events.Event, warning: Finding) -> bool:
+    """For a stored event that lacks its finding, and names the ranks only in its message."""
     return recovery.message.startswith(f"{name_ranks(warning.culprit_ranks)} ")
 
 
 def _may_start_again(attempt: Attempt) -> bool:
     """Between two attempts there is no rank, but `ddpguard run` is still there."""
     supervisor = attempt.description.supervisor
-    is_local = attempt.description.host == socket.gethostname()
-    return is_local and supervisor is not None and processes.is_alive(supervisor)
+    return (
+        attempt.description.is_local and supervisor is not None and processes.is_alive(supervisor)
+    )

@@ -23,7 +23,7 @@ def page(run: Run) -> Page:
     scene = scene_of(run)
     folders = run.report.folder.split(", ")
     title = words.listed([os.path.basename(os.path.abspath(folder)) for folder in folders], 2)
-    summary = overview(scene, title, run.report.findings, run.report.notes, _MOST_ROWS)
+    summary = overview(scene, title, run.report.findings, run.report.remarks, _MOST_ROWS)
     summary.stacks = stacks.merged(scene, _MOST_STACKS)
     if len(run.attempts) > 1:
         number = [attempt is run.shown for attempt in run.attempts].index(True) + 1

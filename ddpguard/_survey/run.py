@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Sequence
 
-from ddpguard._diagnose import engine, words
+from ddpguard._diagnose import endings, engine, words
 from ddpguard._finding import ERROR, LATENESS_CODES, PROVEN, Finding
 from ddpguard._present.report import RankSummary, Report, summarise
 from ddpguard._record import events, folders
-from ddpguard._survey import attempts
+from ddpguard._survey import attempts, unchecked
 from ddpguard._survey.attempts import UNREACHABLE, Attempt
 
+_NOTED = (events.NOTE, events.RECOVERED, events.WITHDRAWN)
 NO_RANKS = "no process of this run is on record as setting up a process group"
 
 
@@ -32,24 +33,30 @@ def of_attempts(name: str, runs: list[list[str]]) -> Run:
     whole = attempts.read(runs, report.notes)
     summaries: dict[int, RankSummary] = {}
     found = [(finding, attempt) for attempt in whole for finding in _findings(attempt)]
+    own = _without_helpers(whole)
     for attempt in whole:
-        said = (e.message for e in attempt.history if e.kind in (events.NOTE, events.RECOVERED))
+        said = (e.message for e in attempt.history if e.kind in _NOTED)
         report.notes += dict.fromkeys(said)
+    for attempt in own:
         for rank in attempt.ranks:
             earlier = summaries[rank.rank].collectives if rank.rank in summaries else 0
             summaries[rank.rank] = summarise(rank, earlier)
-            if rank.status.off:
-                report.notes.append(f"the guard was off on rank {rank.rank}: {rank.status.off}")
     if not summaries:
         report.notes.append(NO_RANKS)
     report.findings = distinct([finding for finding, _ in found])
+    report.unchecked = unchecked.describe(whole)
     report.ranks = [summary for _, summary in sorted(summaries.items())]
     sources = (attempt for finding, attempt in found if finding is report.findings[0])
     return Run(report, whole, next(sources, latest(whole)))
 
 
+def _without_helpers(whole: list[Attempt]) -> list[Attempt]:
+    return [attempt for attempt in whole if not attempt.is_helper] or whole
+
+
 def latest(whole: list[Attempt]) -> Attempt:
-    return next((attempt for attempt in reversed(whole) if attempt.ranks), whole[-1])
+    own = _without_helpers(whole)
+    return next((attempt for attempt in reversed(own) if attempt.ranks), own[-1])
 
 
 def distinct(findings: list[Finding]) -> list[Finding]:
@@ -61,20 +68,29 @@ def distinct(findings: list[Finding]) -> list[Finding]:
 
 
 def _findings(attempt: Attempt) -> list[Finding]:
+    def note_fault(check: str, error: Exception) -> None:
+        attempt.history.append(events.unchecked(check, error))
+
     findings, causes = attempt.findings, attempt.causes
     # A live verdict had the stacks of living processes to go by, and none of its own effects.
     if not causes:
         said = {finding.code for finding in findings}
         was_cut_off = any(finding.severity == ERROR for finding in findings)
-        for verdict in engine.diagnose(attempt.job()):
+        job = attempt.job()
+        for verdict in engine.diagnose(job, note_fault):
             finding = verdict.finding
             is_cause = (
                 verdict.is_error
                 and finding.confidence == PROVEN
                 and finding.code not in LATENESS_CODES
             )
-            is_effect = was_cut_off and (not is_cause or "SIGTERM" in finding.summary)
+            culprits = (job.by_rank[n] for n in finding.culprit_ranks if n in job.by_rank)
+            was_ended = finding.code == "rank-died" and any(
+                endings.signal_of(rank) == "SIGTERM" for rank in culprits
+            )
+            is_effect = was_cut_off and (not is_cause or was_ended)
             if verdict.ripe and not is_effect and (verdict.is_error or finding.code not in said):
                 findings.append(finding)
+                said.add(finding.code)
                 causes += [finding] if verdict.is_error else []
     return [finding for finding in findings if not (causes and finding.code == UNREACHABLE)]

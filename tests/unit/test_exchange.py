@@ -82,7 +82,7 @@ def links(server):
 def test_hosts_get_time_to_sign_in_from_the_end_of_a_long_set_up(links):
     leader, follower = links
     ready = follower.started_at + 600
-    follower.problem = "the store is gone"
+    follower.problem, follower.is_store_gone = "the store is gone", True
     assert not follower.is_signing_in(ready) and leader.all_have_heard(ready)
     leader.note_set_up(ready), follower.note_set_up(ready)
     assert follower.is_signing_in(ready + 4) and not leader.all_have_heard(ready + 9)

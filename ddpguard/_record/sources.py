@@ -1,0 +1,35 @@
+"""Reads the script's source files, which may be on a file system that has stalled."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+
+from ddpguard._background import Task
+
+_TIMEOUT = 2.0
+
+_overdue: dict[int, Task[list[str]]] = {}  # by pid, since a fork copies this and not the thread
+
+
+@functools.lru_cache(maxsize=256)
+def _read(file: str) -> list[str]:
+    if os.getpid() in _overdue and not _overdue[os.getpid()].wait(0):
+        raise TimeoutError
+    task = Task(lambda: linecache.getlines(file))
+    if not task.wait(_TIMEOUT):
+        _overdue[os.getpid()] = task
+        raise TimeoutError
+    return task.result or []
+
+
+def lines_of(file: str) -> list[str]:
+    """Return a file's lines, or none if they cannot be had.
+
+    It blocks for at most 2 s, and then not at all for as long as that read is stuck.
+    """
+    try:
+        return _read(file)
+    except (TimeoutError, RuntimeError):  # the latter during the interpreter's shutdown
+        return []
