@@ -6,6 +6,7 @@ A patch only adds whole lines, each ending in a mark, so taking them out restore
 from __future__ import annotations
 
 import codecs
+import keyword
 from dataclasses import dataclass, field
 from typing import Any, Iterator
 
@@ -14,11 +15,16 @@ from libcst import matchers, metadata
 
 MARK = "# added by ddpguard patch"
 _OPTIONS = ("--local_rank", "--local-rank")
+_WHOLE_NUMBER = matchers.Integer() | matchers.UnaryOperation(matchers.Minus(), matchers.Integer())
 
 
 class Unparsable(Exception):
     def __init__(self, line: int, reason: str) -> None:
         super().__init__(f"line {line}: {reason}")
+
+
+class _Unknown(Exception):
+    """Says why no lines are sure to keep what an argument means."""
 
 
 @dataclass
@@ -129,76 +135,113 @@ def _local_rank_calls(script: _Script) -> list[cst.Call]:
     return [call for call in calls if set(_options(call)) & set(_OPTIONS)]
 
 
-def _reads_variable(script: _Script) -> bool:
+def _keywords(call: cst.Call) -> dict[str, cst.BaseExpression]:
+    """Leaves out those that are None, as argparse does."""
+    given = (arg for arg in call.args if not matchers.matches(arg.value, matchers.Name("None")))
+    return {arg.keyword.value: arg.value for arg in given if arg.keyword}
+
+
+def _dest(call: cst.Call) -> str:
+    """Gives the attribute that argparse fills, or "" if the call does not show it."""
+    named = _keywords(call).get("dest")
+    if named is not None:
+        return str(named.evaluated_value) if isinstance(named, cst.SimpleString) else ""
+    first = next(option for option in _options(call) if option.startswith("--"))
+    return first.lstrip("-").replace("-", "_")
+
+
+def _reads_variable(script: _Script, call: cst.Call) -> bool:
     """Whether the script already gives the argument the value of LOCAL_RANK."""
+    dest = _dest(call)
     assignments = [
         (script.code(node.targets[0].target), node) for node in script.find(matchers.Assign())
     ]
-    parsed = {
-        f"{name}.local_rank" for name, node in assignments if "parse_" in script.code(node.value)
-    }
+    parsed = {f"{name}.{dest}" for name, node in assignments if "parse_" in script.code(node.value)}
     assigned = [node for name, node in assignments if name in parsed]
-    defaulted = matchers.Arg(keyword=matchers.Name("local_rank"))
-    nodes = [*assigned, *script.find(defaulted), *_local_rank_calls(script)]
+    defaulted = matchers.Arg(keyword=matchers.Name(dest))
+    twins = [other for other in _local_rank_calls(script) if _dest(other) == dest]
+    nodes = [*assigned, *script.find(defaulted), *twins]
     return any("LOCAL_RANK" in script.code(node) for node in nodes)
+
+
+def _parser_of(script: _Script, call: cst.Call) -> str:
+    """Gives the parser's name, if lines that use it can follow the call."""
+    assert isinstance(call.func, cst.Attribute)
+    statement, parser = script.parents[call], script.code(call.func.value)
+    line = script.parents[statement]
+    is_alone = isinstance(line, cst.SimpleStatementLine) and len(line.body) == 1
+    is_named = all(part.isidentifier() for part in parser.split("."))
+    if not (is_alone and is_named and isinstance(statement, (cst.Expr, cst.Assign))):
+        raise _Unknown("no line can follow this call")
+    return parser
+
+
+def _check_default_applies(script: _Script, call: cst.Call, dest: str) -> None:
+    written = (isinstance(arg.value, cst.SimpleString) or arg.keyword for arg in call.args)
+    if not all(written) or not dest.isidentifier() or keyword.iskeyword(dest):
+        raise _Unknown("its options or its dest are not plain names")
+    given = {name: script.code(value) for name, value in _keywords(call).items()}
+    if given.get("required", "False") != "False":
+        raise _Unknown("it is required")
+    if "nargs" in given or given.get("action", "store").strip("'\"") != "store":
+        raise _Unknown("it does not simply store one value")
+    setter = matchers.Call(func=matchers.Attribute(attr=matchers.Name("set_defaults")))
+    is_shared = script.find(matchers.Arg(keyword=matchers.Name("argument_default")))
+    if any(dest in _keywords(other) for other in script.find(setter)):
+        raise _Unknown("its default is set elsewhere")
+    if "SUPPRESS" in given.get("default", "SUPPRESS" if is_shared else ""):
+        raise _Unknown("it may have no default")
 
 
 def _local_rank_lines(
     script: _Script, call: cst.Call, environ: str, spelt: set[str]
 ) -> Iterator[str]:
-    assert isinstance(call.func, cst.Attribute)
-    parser = script.code(call.func.value)
-    keywords = {arg.keyword.value: arg.value for arg in call.args if arg.keyword}
-    named = keywords.get("dest")
-    dest = str(named.evaluated_value) if isinstance(named, cst.SimpleString) else "local_rank"
-    default = script.code(keywords["default"]) if "default" in keywords else "None"
-    if len(default.splitlines()) > 1:
-        default = f'{parser}.get_default("{dest}")'
+    """Gives lines that keep the argument's dest and types. Raises _Unknown if there are none."""
+    parser, dest, keywords = _parser_of(script, call), _dest(call), _keywords(call)
+    _check_default_applies(script, call, dest)
+    default = keywords.get("default", cst.Name("None"))
+    is_number = matchers.matches(default, _WHOLE_NUMBER)
+    is_text = isinstance(default, cst.SimpleString)
+    if "type" not in keywords and not (is_number or is_text):
+        raise _Unknown("neither a `type` nor its default shows whether it is a number")
+    fallback = script.code(default)
+    # An expression must not run a second time.
+    if not (is_number or is_text or isinstance(default, cst.Name)) or "\n" in fallback:
+        fallback = f'{parser}.get_default("{dest}")'
     kind = f", type={script.code(keywords['type'])}" if "type" in keywords else ""
+    if len(kind.splitlines()) > 1:
+        raise _Unknown("its `type` takes several lines")
     for option in sorted(set(_OPTIONS) - spelt):
         yield f'{parser}.add_argument("{option}", dest="{dest}"{kind})'
-    yield f'{parser}.set_defaults({dest}={environ}.get("LOCAL_RANK", {default}))'
-
-
-def _is_followable(script: _Script, call: cst.Call) -> bool:
-    """Lines can be added after it, and a default would take effect."""
-    line = script.parents[script.parents[call]]
-    is_alone = isinstance(line, cst.SimpleStatementLine) and len(line.body) == 1
-    is_named = matchers.matches(
-        call.func, matchers.Attribute(value=matchers.Name() | matchers.Attribute())
-    )
-    keywords = {arg.keyword.value for arg in call.args if arg.keyword}
-    return (
-        is_alone
-        and is_named
-        and "required" not in keywords
-        and not any(arg.star for arg in call.args)
-    )
+    value = f'{environ}.get("LOCAL_RANK", {fallback})'
+    # argparse passes a default that is a string through `type`, if there is one.
+    value = f"int({value})" if is_number and "type" not in keywords else value
+    yield f"{parser}.set_defaults({dest}={value})"
 
 
 def patched(source: bytes, fix_local_rank: bool) -> Rewrite:
     script, notes = _Script(source), []
     header = [] if _is_guarded(script) else ["import ddpguard", "ddpguard.install()"]
     additions: dict[int, list[str]] = {}
-    calls = _local_rank_calls(script) if fix_local_rank and not _reads_variable(script) else []
+    calls = _local_rank_calls(script) if fix_local_rank else []
     spelt = {option for call in calls for option in _options(call)}
-    for call in calls:
+    for call in (call for call in calls if not _reads_variable(script, call)):
         start = script.positions[call].start.line
-        if not _is_followable(script, call):
+        environ, needs_import = _environment_at(script, call)
+        try:
+            texts = list(_local_rank_lines(script, call, environ, spelt))
+        except _Unknown as reason:
             notes.append(
                 f"line {start}: --local_rank ignores LOCAL_RANK, which torchrun sets; "
-                "mend it by hand"
+                f"mend it by hand, since {reason}"
             )
             continue
-        environ, needs_import = _environment_at(script, call)
         if needs_import and "import os" not in header:
             header.insert(0, "import os")
         place = script.positions[script.parents[script.parents[call]]]
         first = script.lines[place.start.line - 1].decode(script.encoding)
         indent = first[: len(first) - len(first.lstrip())]
-        additions[place.end.line] = [
-            indent + text for text in _local_rank_lines(script, call, environ, spelt)
-        ]
+        additions[place.end.line] = [indent + text for text in texts]
         notes.append(f"line {start}: --local_rank now defaults to LOCAL_RANK, which torchrun sets")
     top = _header_line(script)
     additions[top] = header + additions.get(top, [])

@@ -87,6 +87,75 @@ def test_the_local_rank_fix_works_however_os_is_imported(script, prefix):
     assert (parsed(), parsed(LOCAL_RANK="3"), parsed("--local-rank=2")) == (b"-1\n", b"3\n", b"2\n")
 
 
+def parse(source, *arguments):
+    """Runs a script here, without its two lines for the guard."""
+    names = {}
+    exec(b"\n".join(line for line in source.splitlines() if b"ddpguard.i" not in line), names)
+    return repr(vars(names["p"].parse_args(arguments)))
+
+
+PARSER = "import argparse\np = argparse.ArgumentParser()\nranks = iter([5])\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "under_torchrun"),
+    [
+        ("'--local_rank', default=0", {"local_rank": 1}),
+        ("'--local_rank', default=-1, type=None, required=False", {"local_rank": 1}),
+        ("'--local_rank', default='0'", {"local_rank": "1"}),
+        ("'--local_rank', type=str", {"local_rank": "1"}),
+        ("'--local_rank', type=int, default='0'", {"local_rank": 1}),
+        ("'--local_rank', type=int, default=next(ranks)", {"local_rank": 1}),
+        ("'--gpu', '--local_rank', type=int, default=0", {"gpu": 1}),
+        ("'-g', '--gpu-id', '--local_rank', default=0", {"gpu_id": 1}),
+        ("'--local_rank', '--gpu', type=int", {"local_rank": 1}),
+        ("'--gpu', '--local_rank', dest='device', type=int", {"device": 1}),
+    ],
+)
+@pytest.mark.parametrize("option", ["--local_rank", "--local-rank"])
+def test_an_argument_keeps_its_dest_and_types(
+    script, monkeypatch, option, arguments, under_torchrun
+):
+    source = f"{PARSER}p.add_argument({arguments.replace('--local_rank', option)})\n".encode()
+    script.write_bytes(source)
+    patch(script, "--write")
+    patched = script.read_bytes()
+    patch(script, "--write")
+    assert script.read_bytes() == patched
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    assert parse(patched) == parse(source)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert parse(patched) == repr(under_torchrun)
+    for spelling in ("--local_rank=2", "--local-rank=2"):
+        assert parse(patched, spelling) == parse(source, f"{option}=2")
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "p.add_argument('--local_rank')",
+        "p.add_argument('--local_rank', default=FIRST)",
+        "p.add_argument('--local_rank', type=int, dest=NAME)",
+        "p.add_argument('--local_rank', type=int, dest='dist.rank')",
+        "p.add_argument(ALIAS, '--local_rank', type=int)",
+        "p.add_argument('--local_rank', **options)",
+        "p.add_argument('--local_rank', type=int, required=True)",
+        "p.add_argument('--local_rank', type=int, nargs='+')",
+        "p.add_argument('--local_rank', type=int, action='append')",
+        "p.add_argument('--local_rank', type=int, default=argparse.SUPPRESS)",
+        "p.add_argument('--local_rank', type=int)\np.set_defaults(local_rank=0)",
+        "make().parser.add_argument('--local_rank', type=int)",
+        "def add():\n    return p.add_argument('--local_rank', type=int)",
+    ],
+)
+def test_an_argument_whose_meaning_is_unsure_gets_only_a_note(script, statement, capsys):
+    source = f"{PARSER}{statement}\n"
+    script.write_text(source)
+    assert patch(script, "--write") == 0
+    assert script.read_text().endswith(source) and "import os" not in script.read_text()
+    assert "mend it by hand, since" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("source", "options"),
     [
