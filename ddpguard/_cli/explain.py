@@ -146,6 +146,5 @@ def main(subjects: Sequence[str], as_json: bool) -> int:
         )
     else:
         output = manual.as_text(codes[0])
-    encoding = sys.stdout.encoding or "utf-8"
-    print(output.encode(encoding, "backslashreplace").decode(encoding))
+    print(output)
     return 0

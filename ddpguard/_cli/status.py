@@ -53,12 +53,11 @@ def _redraw(console: Console, overviews: Iterator[Overview]) -> None:
 
 
 def _append(console: Console, overviews: Iterator[Overview]) -> None:
-    encoding, before = sys.stdout.encoding or "utf-8", ""
+    before = ""
     for overview in overviews:
         with console.capture() as captured:
             console.print(present.render(overview, console.width))
         text = "\n".join(line.rstrip() for line in captured.get().splitlines())
         if text != before:
-            printable = text.encode(encoding, "backslashreplace").decode(encoding)
-            print(f"\n{printable}" if before else printable, flush=True)
+            print(f"\n{text}" if before else text, flush=True)
         before = text

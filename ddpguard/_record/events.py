@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Optional
 
 from ddpguard._finding import Finding
-from ddpguard._record import codec
+from ddpguard._record import codec, layout
 from ddpguard._record.writer import create_private
 
 FILE = "events.jsonl"
+_TAIL = 1 << 20
 
 FINDING = "finding"
 RECOVERED = "recovered"
@@ -51,11 +52,14 @@ class EventReader:
     def new_events(self) -> list[Event]:
         """The whole, well-formed lines added since the last call."""
         try:
-            if os.stat(self._path).st_size <= self.offset:
+            size = os.stat(self._path).st_size
+            if size <= self.offset:
                 return []
+            if size - self.offset > layout.MOST_FILE_BYTES:  # a live reader has to go on
+                self.offset = size - _TAIL
             with open(self._path, "rb") as file:
                 file.seek(self.offset)
-                data = file.read()
+                data = file.read(size - self.offset)
         except OSError:
             return []
         data = data[: data.rfind(b"\n") + 1]

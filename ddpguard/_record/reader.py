@@ -11,7 +11,7 @@ import zlib
 from typing import Any, Callable, Iterator, NamedTuple, TypeVar
 
 from ddpguard._errors import RunFolderError
-from ddpguard._record import codec, facts, layout, traces, view
+from ddpguard._record import codec, events, facts, layout, traces, view
 from ddpguard._record.training import Training
 
 T = TypeVar("T")
@@ -55,6 +55,19 @@ def record_stems(folder: str) -> list[str]:
     suffix = layout.RING_SUFFIX
     names = sorted(name for name in os.listdir(folder) if name.endswith(suffix))
     return [os.path.join(folder, name[: -len(suffix)]) for name in names]
+
+
+def check_sizes(folder: str) -> None:
+    """Raises RunFolderError if a file of this attempt is too large to be read."""
+    for name in sorted(os.listdir(folder)):
+        path = os.path.join(folder, name)
+        with contextlib.suppress(OSError):  # a running job renames its files
+            is_ours = name == events.FILE or name.startswith(("rank-", "attempt."))
+            if is_ours and os.stat(path).st_size > layout.MOST_FILE_BYTES:
+                raise RunFolderError(
+                    f"{path} is over the limit of {layout.MOST_FILE_BYTES >> 20} MiB for a file "
+                    "of a run; move it away to read the rest"
+                )
 
 
 class RecordReader:

@@ -14,7 +14,7 @@ from ddpguard._diagnose import words
 from ddpguard._errors import RunFolderError
 from ddpguard._finding import ERROR, Finding
 from ddpguard._record import clocks, deaths, events, facts, folders, layout, processes, traces, view
-from ddpguard._record.reader import RECENT_CALLS, RecordReader, record_stems
+from ddpguard._record.reader import RECENT_CALLS, RecordReader, check_sizes, record_stems
 
 UNREACHABLE = "node-unreachable"
 _CALLS_TO_DRAW_FROM = 1 << 16  # of all ranks together
@@ -83,6 +83,7 @@ def read(runs: list[list[str]], notes: list[str], is_glance: bool = False) -> li
 
 def _stems(attempt: str) -> list[str]:
     try:
+        check_sizes(attempt)
         return record_stems(attempt)
     except OSError as error:
         raise RunFolderError(f"cannot read {attempt}: {error.strerror}") from None
