@@ -8,9 +8,12 @@ import functools
 import io
 import logging
 import types
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator, TypeVar
 
 from ddpguard._capture import torch_access
+from ddpguard._capture.guard import came_from_signal_handler
+
+T = TypeVar("T")
 
 _DEEPEST = 8
 _NO_CONTAINERS = (
@@ -24,31 +27,71 @@ _NO_CONTAINERS = (
 )
 
 
-def _is_cache(kind: type, name: object) -> bool:
-    is_computed = isinstance(vars(kind).get(str(name)), functools.cached_property)
-    return is_computed or (str(name).startswith("_") and "cache" in str(name))
+def tried(read: Callable[[Any], T], value: Any) -> T | None:
+    """Gives `read(value)`, or None if the value's own code raises."""
+    try:
+        return read(value)
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) or came_from_signal_handler(error):
+            raise
+        return None
+
+
+def type_name(value: Any) -> str:
+    """Gives what stands for a value that cannot be read. It asks no metaclass."""
+    return str(vars(type)["__name__"].__get__(type(value)))
+
+
+def _of_class(kind: type, name: str) -> Any:
+    """Gives a class's attribute as it is stored, so that no descriptor runs."""
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+
+
+def _is_cache(kind: type, name: str) -> bool:
+    is_computed = issubclass(type(_of_class(kind, name)), functools.cached_property)
+    return is_computed or (name.startswith("_") and "cache" in name)
+
+
+def _attributes(value: Any) -> dict[Any, Any]:
+    if not type(value).__dictoffset__:
+        return {}
+    return dict.copy(object.__getattribute__(value, "__dict__"))
+
+
+def _field(value: Any, stored: dict[Any, Any], name: str) -> Any:
+    """Gives a dataclass's field. For a property that is `_name`, where it usually keeps it."""
+    if name in stored:
+        return stored[name]
+    declared = _of_class(type(value), name)
+    if type(declared) is types.MemberDescriptorType:  # a slot
+        return tried(declared.__get__, value)
+    return stored.get(f"_{name}", declared)
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]] | None:
-    """It runs none of the script's own code, which might count or consume what is read."""
+    """Gives what a container holds, or None for any other value.
+
+    Apart from a key's repr it runs none of the script's code, which might count or consume what
+    is read.
+    """
     kind = type(value)
     if issubclass(kind, collections.UserDict):
-        value, kind = value.data, type(value.data)
+        value = _attributes(value).get("data", value)
+        kind = type(value)
     if issubclass(kind, dict):
-        return ((f"[{key!r}]", item) for key, item in dict.items(value))
+        pairs = list(dict.items(value))  # another thread may change it
+        return ((f"[{tried(repr, key) or type_name(key)}]", item) for key, item in pairs)
     if issubclass(kind, (list, tuple)):
         items = list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
         return ((f"[{index}]", item) for index, item in enumerate(items))
     torch = torch_access.torch()
     if issubclass(kind, (torch.Tensor, torch.nn.Module, *_NO_CONTAINERS)):
         return None
-    if hasattr(kind, "__dataclass_fields__"):
-        return ((f".{name}", getattr(value, name, None)) for name in kind.__dataclass_fields__)
-    if kind.__dictoffset__:
-        fields = object.__getattribute__(value, "__dict__")
-        kept = [(f".{n}", item) for n, item in list(fields.items()) if not _is_cache(kind, n)]
-        return iter(kept) if kept else None
-    return None
+    stored, fields = _attributes(value), _of_class(kind, "__dataclass_fields__")
+    if fields is not None:
+        return iter([(f".{name}", _field(value, stored, name)) for name in fields])
+    kept = [(f".{name}", item) for name, item in stored.items() if not _is_cache(kind, str(name))]
+    return iter(kept) if kept else None
 
 
 def leaves(value: Any, path: str, most_visits: int) -> list[tuple[str, Any]]:
@@ -62,7 +105,7 @@ def leaves(value: Any, path: str, most_visits: int) -> list[tuple[str, Any]]:
             unfinished.pop()
             continue
         visits += 1
-        children = _children(child[1]) if len(unfinished) < _DEEPEST else None
+        children = tried(_children, child[1]) if len(unfinished) < _DEEPEST else None
         if children is None:
             found.append((prefix + child[0], child[1]))
         elif all(id(child[1]) != parent for _, parent, _ in unfinished):
