@@ -8,6 +8,7 @@ from typing import Callable, Iterable, Optional, Sequence
 
 from ddpguard._capture.guard import guard
 from ddpguard._record import facts, frames
+from ddpguard._secrets import mask
 
 Describe = Callable[[FrameType], Optional[facts.Role]]
 
@@ -88,7 +89,7 @@ def set_loop_end(end: facts.LoopEnd | None) -> None:
 
 
 def set_roster(topic: str, names: Iterable[object], fix: str, warns: bool = False) -> None:
-    listed = tuple(sorted(str(name)[:60] for name in names))[:_MOST_NAMES]
+    listed = tuple(sorted(mask(str(name))[:60] for name in names))[:_MOST_NAMES]
     rosters = guard.status.rosters
     latest = next((roster for roster in reversed(rosters) if roster.topic == topic), None)
     if guard.recorder is not None and (latest is None or latest.names != listed):

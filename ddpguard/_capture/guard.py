@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
 from ddpguard._errors import FindingError
 from ddpguard._finding import Finding
 from ddpguard._record import facts, layout
+from ddpguard._secrets import mask
 
 if TYPE_CHECKING:
     from ddpguard._capture.recorder import Recorder
@@ -52,7 +53,7 @@ class Guard:
         if not self.on:
             return
         self.on = False
-        self.status.off = f"{type(error).__name__}: {error}"[:300]
+        self.status.off = mask(f"{type(error).__name__}: {error}")[:300]
         recorder, self.recorder = self.recorder, None
         if recorder:
             with contextlib.suppress(Exception):
@@ -146,7 +147,7 @@ def signal_handler_codes(*numbers: int) -> set[object]:
     }
 
 
-def came_from_signal_handler(error: Exception) -> bool:
+def came_from_signal_handler(error: BaseException) -> bool:
     """The script's handlers run wherever the main thread is, and their exceptions are its own."""
     codes = signal_handler_codes()
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl, urlparse
 from ddpguard._capture import sites, torch_access
 from ddpguard._capture.guard import guard
 from ddpguard._record import facts, processes, sockets
+from ddpguard._secrets import mask
 
 ALLOWED_VARIABLES = [
     "RANK",
@@ -81,7 +82,8 @@ def describe(arguments: dict[str, Any]) -> facts.Rendezvous:
             if name not in values and os.environ.get(variable):
                 values[name], origins[name] = os.environ[variable], variable
     elif method == "tcp":
-        values.update(host=url.hostname or "", port=url.netloc.rpartition(":")[2])
+        address = url.netloc.rpartition("@")[2]
+        values.update(host=url.hostname or "", port=address.rpartition(":")[2])
     elif method == "file":
         values["path"] = url.path
     else:
@@ -94,7 +96,7 @@ def describe(arguments: dict[str, Any]) -> facts.Rendezvous:
         sites.here(),
         backend,
         method,
-        {name: value[:300] for name, value in values.items()},
+        {name: mask(value)[:300] for name, value in values.items()},
         origins,
         limit.total_seconds() if limit and given else torch_access.default_timeout(backend),
         given,

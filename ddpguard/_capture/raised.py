@@ -9,9 +9,10 @@ from typing import Iterator
 from ddpguard._errors import FindingError
 from ddpguard._record import frames
 from ddpguard._record.facts import Raised
+from ddpguard._secrets import mask
 
 _FROM_BACKEND = "_ddpguard_from_backend"
-_LONGEST_MESSAGE = 1500
+_LONGEST_MESSAGE, _LONGEST_MASKED = 1500, 1 << 16
 CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit)
 
 
@@ -42,13 +43,19 @@ def describe(error: BaseException) -> Raised:
     return describe_alone(error)
 
 
+def _shortened(message: str, longest: int) -> str:
+    """Keeps both ends, since a DataLoader worker's error has its cause at the end."""
+    if len(message) <= longest:
+        return message
+    return f"{message[: longest // 2]}\n...\n{message[-longest // 2 :]}"
+
+
 def describe_alone(error: BaseException) -> Raised:
     try:
         message = str(error)
     except Exception:
         message = ""
-    if len(message) > _LONGEST_MESSAGE:  # a DataLoader worker's error has its cause at the end
-        message = f"{message[: _LONGEST_MESSAGE // 2]}\n...\n{message[-_LONGEST_MESSAGE // 2 :]}"
+    message = _shortened(mask(_shortened(message, _LONGEST_MASKED)), _LONGEST_MESSAGE)
     traceback = error.__traceback__
     callers = frames.walk(traceback.tb_frame.f_back) if traceback else iter(())
     site = frames.to_site([*frames.walk_traceback(traceback), *callers])

@@ -11,6 +11,7 @@ from typing import Any
 
 from ddpguard._capture import raised
 from ddpguard._record import facts, frames
+from ddpguard._secrets import mask
 
 THREAD_NAME = "ddpguard"
 _MOST_THREADS = 6
@@ -92,7 +93,7 @@ def stacks() -> facts.Stacks:
     for thread in sorted(threading.enumerate(), key=lambda thread: thread is not main):
         stack = list(frames.walk(current.get(thread.ident or 0)))
         if not thread.name.startswith(THREAD_NAME) and not _is_harmless(thread, stack):
-            found.append(facts.Thread(thread.name[:60], frames.to_site(stack)))
+            found.append(facts.Thread(mask(thread.name)[:60], frames.to_site(stack)))
     errors: dict[object, Any] = getattr(sys, "_current_exceptions", dict)()  # Python 3.10
     error = errors.get(main.ident)
     error = error[1] if isinstance(error, tuple) else error

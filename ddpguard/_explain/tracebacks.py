@@ -9,6 +9,7 @@ from typing import Iterator, NamedTuple
 
 from ddpguard._explain import lines
 from ddpguard._explain.windows import AFTER, BEFORE, Window
+from ddpguard._secrets import mask_source
 
 _HEADER = re.compile(r"Traceback \(most recent call last\)")
 _SUFFIX = re.compile(
@@ -114,7 +115,7 @@ def _frames(text: str, start: int, end: int, who: lines.Speaker) -> tuple[list[F
         if match["row"]:
             frames.append(Frame(match["boxed"], int(match["row"]), match["name"], ""))
         elif len(frames) < _MOST_FRAMES:
-            source = lines.tidy(_source(text, match, end, who).rstrip("^~ "), 120)
+            source = lines.tidy(_source(text, match, end, who).rstrip("^~ "), 120, mask_source)
             frames.append(Frame(match["file"], int(match["line"]), match["function"] or "", source))
     return frames, begin
 

@@ -2,6 +2,9 @@
 
 Unknown keys are ignored and missing ones take their defaults, so a field can be added to a
 record without a new format version.
+
+Free text is masked in both directions: so no record holds a secret, and none comes out of a
+record that was written without masks.
 """
 
 from __future__ import annotations
@@ -10,9 +13,70 @@ import dataclasses
 import functools
 import json
 import typing
-from typing import Any, TypeVar, Union
+from typing import Any, Callable, TypeVar, Union
+
+from ddpguard import _secrets
 
 T = TypeVar("T")
+
+# Fields by name, in any record. Keys and paths are not among them, since they must stay exact.
+_SOURCE = frozenset(["text", "source", "lines"])
+_PROSE = frozenset(
+    [
+        "doing",
+        "environ",
+        "evidence",
+        "fix",
+        "message",
+        "module",
+        "name",
+        "names",
+        "off",
+        "port_owner",
+        "reason",
+        "rejected",
+        "size_fix",
+        "summary",
+        "title",
+        "topic",
+        "values",
+    ]
+)
+# These name tensors, by the thousand. A claim is masked when it is made, and when it is shown.
+_EXACT = frozenset(["TensorInfo", "Weights", "Claim"])
+
+
+@functools.lru_cache(maxsize=None)
+def _free_text(kind: Any) -> dict[str, Callable[[str], str]]:
+    names = [] if kind.__name__ in _EXACT else [name for name, _ in _defaults(kind)]
+    return {
+        name: _secrets.mask_source if name in _SOURCE else _secrets.mask
+        for name in names
+        if name in _SOURCE or name in _PROSE
+    }
+
+
+@functools.lru_cache(maxsize=4096)
+def _masked_text(mask: Callable[[str], str], text: str) -> str:
+    return mask(text)
+
+
+def _masked(mask: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, str):
+        return _masked_text(mask, value)
+    if type(value) in (list, tuple):
+        return type(value)(_masked(mask, item) for item in value)
+    if type(value) is dict:
+        return {key: _masked(mask, item) for key, item in value.items()}
+    return value
+
+
+def _without_secrets(kind: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    for name, mask in _free_text(kind).items():
+        if name in fields:
+            shows_values = name in ("summary", "evidence") and fields.get("code") == "values-differ"
+            fields[name] = _masked(_secrets.mask_difference if shows_values else mask, fields[name])
+    return fields
 
 
 @functools.lru_cache(maxsize=None)
@@ -22,11 +86,12 @@ def _defaults(kind: Any) -> tuple[tuple[str, Any], ...]:
 
 def _fields(record: Any) -> dict[str, Any]:
     kind: Any = type(record)
-    return {
+    fields = {
         name: value
         for name, default in _defaults(kind)
         if (value := getattr(record, name)) != default
     }
+    return _without_secrets(kind, fields)
 
 
 def dumps(record: Any) -> bytes:
@@ -58,7 +123,7 @@ def _decode(kind: Any, value: Any) -> Any:
             for key, item in value.items()
             if (hint := hints.get(key)) is not None
         }
-        return kind(**fields)
+        return kind(**_without_secrets(kind, fields))
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Union:
         return None if value is None else _decode(arguments[0], value)

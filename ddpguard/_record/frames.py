@@ -10,6 +10,7 @@ from types import FrameType, TracebackType
 from typing import Iterable, Iterator, Tuple
 
 from ddpguard._record.facts import Block, Frame, Site
+from ddpguard._secrets import mask_source
 
 RawFrame = Tuple[str, int, str]  # file, line, function
 
@@ -100,7 +101,7 @@ def _user_frame(file: str, line: int, function: str) -> Frame:
     lines = linecache.getlines(file)
     if not 0 < line <= len(lines):
         return Frame(file, line, function, user=True)
-    text = lines[line - 1].strip()[:_LONGEST_TEXT]
+    text = mask_source(lines[line - 1].strip())[:_LONGEST_TEXT]
     return Frame(file, line, function, True, text, tuple(_enclosing_blocks(lines, line))[:6])
 
 
@@ -125,7 +126,7 @@ def _enclosing_blocks(lines: list[str], line: int) -> Iterator[Block]:
         if text.startswith("else"):
             in_else = True
         elif _BLOCK.match(text):
-            header = text.split("  #")[0].rstrip(": ")[:_LONGEST_TEXT]
+            header = mask_source(text).split("  #")[0].rstrip(": ")[:_LONGEST_TEXT]
             if not in_else:
                 yield Block(number, header)
             elif header.startswith(("if", "elif")):

@@ -8,8 +8,9 @@ import logging
 import os
 import re
 import zlib
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
+from ddpguard import _secrets
 from ddpguard._capture import sites, torch_access
 from ddpguard._capture.training import fingerprints, nesting
 from ddpguard._capture.training.history import History
@@ -17,57 +18,58 @@ from ddpguard._capture.training.readings import Readings
 from ddpguard._record.training import Claim
 
 _MOST_KEYS, _MOST_VISITS, _DETAILED = 32, 5_000_000, 2
-_LONGEST_TEXT, _LONGEST_LEAVES = 60, 12_000
+_LONGEST_TEXT, _END_OF_PATH, _LONGEST_LEAVES = 60, 25, 12_000
 _MEAN = re.compile(r" with mean \S+(?= #)")  # its rounding depends on the device and the layout
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_OPTION = re.compile(r"'--[\w-]{1,80}'")
 
 
 def _digest(text: str, start: int = 0) -> int:
     return zlib.crc32(text.encode(errors="backslashreplace"), start)
 
 
-def _brief(text: str) -> str:
+def _brief(text: str, tail: int = 0) -> str:
     text = " ".join(text.split("\t")).replace("\n", " ")
-    return (
-        text
-        if len(text) <= _LONGEST_TEXT
-        else f"{text[: _LONGEST_TEXT - 15]}... #{_digest(text):x}"
-    )
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    return f"{text[: _LONGEST_TEXT - 15 - tail]}...{text[len(text) - tail :]} #{_digest(text):x}"
 
 
 def _spell(value: Any) -> str:
-    if isinstance(value, (set, frozenset)):
-        return "{" + ", ".join(sorted(map(_spell, value))) + "}"
-    if type(value).__name__ == "ndarray" and value.dtype.kind != "O":
+    kind = type(value)  # `isinstance` would ask the value, which wakes a lazy proxy
+    if issubclass(kind, (set, frozenset)):
+        members = list(set.__iter__(value) if issubclass(kind, set) else frozenset.__iter__(value))
+        texts = (nesting.tried(_spell, member) or nesting.type_name(member) for member in members)
+        return "{" + ", ".join(sorted(texts)) + "}"
+    if kind.__name__ == "ndarray" and value.dtype.kind != "O":
         return f"{value.dtype}{list(value.shape)} #{zlib.crc32(value.tobytes()):x}"
-    if (
-        type(value).__module__ == "numpy"
-        and not hasattr(value, "__len__")
-        and hasattr(value, "item")
-    ):
+    if kind.__module__ == "numpy" and not hasattr(value, "__len__") and hasattr(value, "item"):
         return repr(value.item())
-    if isinstance(value, logging.Logger):
+    if issubclass(kind, logging.Logger):
         return "a logger"
-    if isinstance(value, torch_access.torch().device):
+    if issubclass(kind, torch_access.torch().device):
         return str(value.type)  # each rank has its own index
-    return str(value) if isinstance(value, enum.Enum) else _ADDRESS.sub("", repr(value))
+    text = str(value) if issubclass(kind, enum.Enum) else _ADDRESS.sub("", repr(value))
+    return str.__str__(text)  # a subclass of str would bring code of its own
 
 
-def _leaves(value: Any) -> list[tuple[str, Any]]:
+def _parameters(module: Any) -> list[tuple[str, Any]]:
+    return [(f".{name}", tensor) for name, tensor in module.named_parameters()]
+
+
+def _leaves(value: Any) -> Iterator[tuple[str, Any]]:
     """A module stands for its parameters."""
-    found = []
+    module = torch_access.torch().nn.Module
     for path, leaf in nesting.leaves(value, "", _MOST_VISITS):
-        if isinstance(leaf, torch_access.torch().nn.Module):
-            found += [(f"{path}.{name}", tensor) for name, tensor in leaf.named_parameters()]
-        else:
-            found.append((path, leaf))
-    return found
+        parts = nesting.tried(_parameters, leaf) if issubclass(type(leaf), module) else None
+        for name, part in [("", leaf)] if parts is None else parts:
+            yield _ADDRESS.sub("", path + name), part
 
 
 def _measure(leaf: Any) -> tuple[str, Any]:
     """A text, and for a tensor also its digest and mean, still on its device."""
     torch = torch_access.torch()
-    if not isinstance(leaf, torch.Tensor):
+    if not issubclass(type(leaf), torch.Tensor):
         return _spell(leaf), None
     text = f"{str(leaf.dtype).replace('torch.', '')}{list(leaf.shape)}"
     tensor = torch_access.as_plain(leaf).detach()
@@ -78,32 +80,53 @@ def _measure(leaf: Any) -> tuple[str, Any]:
     return text, torch.stack((digest.double(), tensor.double().mean()))
 
 
-def _spell_all(readings: Readings, value: Any, receive: Callable[[dict[str, str]], None]) -> None:
-    texts: dict[str, str] = {}
-    numbers: dict[str, Any] = {}
-    for spelled, leaf in _leaves(value):
-        path = _ADDRESS.sub("", spelled)
-        try:
-            texts[path], pair = _measure(leaf)
-        except (AttributeError, RuntimeError, TypeError, ValueError):  # lazy, or a faulty repr
-            texts[path], pair = type(leaf).__name__, None
+def _spell_all(
+    readings: Readings, value: Any, receive: Callable[[list[tuple[str, str]]], None]
+) -> None:
+    """Gives `receive` the path and the text of each leaf."""
+    texts: list[tuple[str, str]] = []
+    numbers: dict[int, Any] = {}
+    for path, leaf in _leaves(value):
+        text, pair = nesting.tried(_measure, leaf) or (nesting.type_name(leaf), None)
         if pair is not None:
-            numbers[path] = pair
+            numbers[len(texts)] = pair
+        texts.append((path, text))
     missing = set(numbers)
 
-    def collect(path: str) -> Callable[[Any], None]:
+    def collect(index: int) -> Callable[[Any], None]:
         def fill(found: Any) -> None:
-            texts[path] += f" with mean {found[1]:.5g} #{int(found[0]):x}"
-            missing.discard(path)
+            path, text = texts[index]
+            texts[index] = path, f"{text} with mean {found[1]:.5g} #{int(found[0]):x}"
+            missing.discard(index)
             if not missing:
                 receive(texts)
 
         return fill
 
-    for path, pair in numbers.items():
-        readings.read(pair, collect(path))
+    for index, pair in numbers.items():
+        readings.read(pair, collect(index))
     if not numbers:
         receive(texts)
+
+
+def _masked(name: str, leaves: list[tuple[str, str]]) -> dict[str, str]:
+    """Gives the texts by path. Digests are made from these, since a CRC can be undone."""
+    texts: dict[str, str] = {}
+    alike: dict[str, list[str]] = {}
+    before = ""
+    for path, text in leaves:
+        # In a command line, or in a pair, the name is the leaf before.
+        is_named = path.endswith("[1]") or _OPTION.fullmatch(before)
+        label = f"[{before}]" if is_named and len(before) < _LONGEST_TEXT else ""
+        is_secret, before = _secrets.is_secret_value(name + path + label, text), text
+        text = _secrets.mask_comparably(_MEAN.sub("", text) if is_secret else text, is_secret)
+        path = _secrets.mask_comparably(path)
+        if path in texts:  # keys that are spelled alike, in an order that does not count
+            alike.setdefault(path, [texts[path]]).append(text)
+        texts[path] = text
+    for path, several in alike.items():
+        texts[path] = ", ".join(sorted(_MEAN.sub("", text) for text in several))
+    return texts
 
 
 class Claims:
@@ -121,12 +144,13 @@ class Claims:
         site = dataclasses.replace(here := sites.here(), frames=here.frames[:1])
         # By line too, so that a call on some ranks only cannot shift the others.
         line = "".join(f" {os.path.basename(f.file)}:{f.line}" for f in site.frames)
-        key = name[:_LONGEST_TEXT] + line
+        shown = _secrets.mask(name)[:_LONGEST_TEXT]
+        key = shown + line
         if key not in self._counts and len(self._counts) >= _MOST_KEYS:
             return False
         number = self._counts[key] = self._counts.get(key, 0) + 1
-        blank = Claim(key, name[:_LONGEST_TEXT], number, step, 0, 0, site=site)
-        _spell_all(self._readings, value, lambda texts: self._keep(blank, texts))
+        blank = Claim(key, shown, number, step, 0, 0, site=site)
+        _spell_all(self._readings, value, lambda leaves: self._keep(blank, _masked(name, leaves)))
         return True
 
     def _keep(self, blank: Claim, texts: dict[str, str]) -> None:
@@ -136,7 +160,8 @@ class Claims:
             digest = _digest(f"{path}\t{_MEAN.sub('', texts[path])}\n", digest)
         earlier = kept.items[-1] if kept.numbered else None
         text = _brief(texts[""]) if "" in texts else f"{len(texts)} values #{digest:x}"
-        lines = (f"{_brief(path)}\t{_brief(texts[path])}\n" for path in list(texts)[:400] if path)
+        paths = filter(None, list(texts)[:400])
+        lines = (f"{_brief(path, _END_OF_PATH)}\t{_brief(texts[path])}\n" for path in paths)
         claim = dataclasses.replace(
             blank,
             digest=digest,

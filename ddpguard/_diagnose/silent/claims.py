@@ -11,6 +11,7 @@ from ddpguard._finding import Finding
 from ddpguard._ranks import name_ranks
 from ddpguard._record.training import Claim
 from ddpguard._record.view import Job
+from ddpguard._secrets import mask_difference
 
 _MOST_LEAVES = 5
 _OTHERS_CLAIM_WITHIN = 2  # steps
@@ -68,9 +69,9 @@ def _finding(claims: Mapping[int, Claim]) -> Finding:
         summary = f"`{first.name}` differed between ranks in an earlier call, and is equal{when}"
     return error(
         "values-differ",
-        summary,
+        mask_difference(summary),  # a record may hold values that were never masked
         replicas.minority(sides),
         words.locate_all((n, claim.site, "") for n, claim in claims.items()),
-        evidence,
+        list(map(mask_difference, evidence)),
         "compute it from what all ranks share, or compute it on one and broadcast it",
     )
