@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
 from ddpguard._errors import FindingError
 from ddpguard._finding import Finding
 from ddpguard._record import facts, layout, sidecar
+from ddpguard._secrets import mask
 
 if TYPE_CHECKING:
     from ddpguard._capture.recorder import Recorder
@@ -31,7 +32,7 @@ def warn(message: str) -> None:
 
 def describe_fault(error: BaseException) -> str:
     """Return the type and message of an exception, even if its own `__str__` raises."""
-    return traceback.format_exception_only(type(error), error)[-1].strip()[:200]
+    return mask("".join(traceback.format_exception_only(type(error), error)).strip())[:200]
 
 
 class Guard:
@@ -166,7 +167,7 @@ def signal_handler_codes(*numbers: int) -> set[object]:
     }
 
 
-def came_from_signal_handler(error: Exception) -> bool:
+def came_from_signal_handler(error: BaseException) -> bool:
     """The script's handlers run wherever the main thread is, and their exceptions are its own."""
     codes = signal_handler_codes()
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -7,7 +7,7 @@ from typing import Callable
 
 from ddpguard._finding import ERROR, Finding
 from ddpguard._present.log import Log
-from ddpguard._record import events, folders, live, processes
+from ddpguard._record import codec, events, folders, live, processes
 
 
 class Journal:
@@ -74,11 +74,12 @@ class Journal:
         for listener in self.listeners:
             listener(event)
         news = self.catch_up()
-        is_saved = event in news
-        earlier = news[: news.index(event)] if is_saved else news
+        stored = codec.loads(events.Event, codec.dumps(event))  # with its secrets masked
+        is_saved = stored in news
+        earlier = news[: news.index(stored)] if is_saved else news
         was_supervised &= all(other.kind != events.UNSUPERVISED for other in earlier)
         if not (is_saved and was_supervised and self._supervisor_lives()):
-            self.log.event(event, live.run_folder_of(self._attempt) if is_saved else "")
+            self.log.event(stored, live.run_folder_of(self._attempt) if is_saved else "")
 
     def note_fault(self, check: str, error: Exception) -> None:
         """Say once that one of the monitor's checks has raised."""
