@@ -67,7 +67,7 @@ def close_record() -> None:
     status.phase = facts.CLOSED
     guard.post_status()
     guard.recorder = guard.watcher = guard.verdict = guard.error = guard.suspicion = None
-    recorder.writer.close()
+    recorder.close()
     change = status.devices.late_change
     if change is not None:
         status.devices.late_change = facts.LateChange(**{**vars(change), "told": True})

@@ -234,14 +234,19 @@ def fail(tickets: Sequence[Ticket], error: BaseException, issuing: bool = False)
 
 
 @skipped_by_warnings
-def call_blocking(ticket: Ticket | None, original: Any, args: Any, kwargs: Any) -> Any:
-    """For functions that communicate and wait inside torch."""
+def call_blocking(
+    ticket: Ticket | None, original: Any, args: Any, kwargs: Any, may_refuse: bool = False
+) -> Any:
+    """Call a function that communicates and waits inside torch.
+
+    With `may_refuse`, a RuntimeError may also mean that torch turned down the arguments.
+    """
     if ticket is None:
         return original(*args, **kwargs)
     try:
         result = original(*args, **kwargs)
     except BaseException as error:
-        fail([ticket], error, issuing=not isinstance(error, RuntimeError))
+        fail([ticket], error, issuing=may_refuse or not isinstance(error, RuntimeError))
         raise
     settle([ticket])
     return result

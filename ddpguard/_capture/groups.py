@@ -256,7 +256,7 @@ def note_derived(group: Any) -> None:
 def _wrap_split(original: Any) -> Any:
     def split(*args: Any, **kwargs: Any) -> Any:
         ticket = _before_split(by_name(original, args, kwargs), sys._getframe())
-        group = completion.call_blocking(ticket, original, args, kwargs)
+        group = completion.call_blocking(ticket, original, args, kwargs, may_refuse=True)
         note_derived(group)
         return group
 

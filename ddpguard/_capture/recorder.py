@@ -174,6 +174,12 @@ class Recorder:
                 self._streams[channel.key] = Stream(channel, number)
             return self._streams[channel.key]
 
+    def close(self) -> None:
+        """Drop what refers back to this object, so that its map goes without waiting for `gc`."""
+        self.latest = None
+        self.groups.clear()
+        self.writer.close()
+
     def set_step(self, step: int) -> None:
         self.words[_STEP] = self.step = step
 

@@ -102,7 +102,7 @@ class _Diagnosis:
         self._warnings: list[Verdict] = []
         self._error: Verdict | None = None
         self._suspicion: Verdict | None = None  # the first fault that the script may yet handle
-        self._is_interrupted = False
+        self._is_interrupted = self._has_open_fault = False
         self._has_cause = recovery.has_regrouped(job)
         with self._isolated("the check for an interrupted job"):
             is_stranded = losses.has_stranded_ranks(self._waits)
@@ -172,8 +172,11 @@ class _Diagnosis:
             self._warnings.append(verdict)
 
     def _take_open(self, verdict: Verdict) -> None:
+        if self._has_open_fault:  # this one may be its effect
+            return
+        self._has_open_fault = True
         if verdict.ripe:
-            self._suspicion = self._suspicion or verdict
+            self._suspicion = verdict
         elif not verdict.lost or any(map(endings.has_failed, verdict.lost)):
             self._error = verdict  # it is not announced, but holds the ranks that have asked
 

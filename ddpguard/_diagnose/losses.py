@@ -39,7 +39,7 @@ def primary(waits: Waits) -> Iterator[Verdict]:
     first_death = min(map(endings.died_at, dead), default=float("inf"))
     if raisers and first_raise <= first_death:
         culprits = [rank for rank, _ in raisers]
-        others = [r for r in ranks if r.process != view.GONE and not endings.fatal_exception(r)]
+        others = [r for r in ranks if r.process != view.GONE and not _exception(r, waits)]
         is_settled = all(rank.rank in waits.by_rank for rank in others)
         age = max(_age(job, raised.at) for _, raised in raisers)
         ripe = job.over or is_settled or age >= _OTHERS_MAY_RAISE_TOO

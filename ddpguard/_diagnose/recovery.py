@@ -148,7 +148,7 @@ def _after_loss(waits: Waits, lost: Sequence[Rank]) -> Outlook:
     since = min(map(_lost_at, lost))
     went_on = any(
         _has_set_up_again(rank)
-        or any(call.state in (view.FAILED, view.CAUGHT) for call in rank.calls)
+        or (rank.status.failure and rank.status.failure.at > since - _FAILS_AFTER_DEATH)
         or any(call.state == view.DONE and call.at > since for call in rank.calls)
         for rank in others
     )

@@ -16,7 +16,7 @@ from ddpguard._record.reader import record_stems
 from ddpguard._record.writer import create_private
 
 PERIOD = 5.0
-ATTEMPTS_KEPT = 4
+ATTEMPTS_KEPT = 3  # besides the one that is running
 _BLOCK, _LAST_COPY_TAKES = 4096, 5.0
 
 
@@ -51,9 +51,17 @@ class Copy:
                 contents[name] = file.read()
         # What is read first is written last, so a reader finds all that a ring or an event names.
         for name, content in reversed(list(contents.items())):
+            if name in self._written and not self._is_as_written(name):
+                del self._written[name]
             if self._written.get(name) != content:
                 self._write(name, self._written.pop(name, None), content)
                 self._written[name] = content
+
+    def _is_as_written(self, name: str) -> bool:
+        """Return whether a file is still there, and nobody has cut it short."""
+        with contextlib.suppress(FileNotFoundError):
+            return os.stat(os.path.join(self.target, name)).st_size == len(self._written[name])
+        return False
 
     def _write(self, name: str, old: bytes | None, new: bytes) -> None:
         path = os.path.join(self.target, name)
@@ -113,7 +121,7 @@ def _thin_out(copy: str) -> None:
         if other and is_ours and not sidecar.is_running(live.path_of(other.live)):
             finished.append(path)
     has_first_finding = False
-    for path in finished[: 1 - ATTEMPTS_KEPT]:
+    for path in finished[:-ATTEMPTS_KEPT]:
         if not any(event.finding for event in events.EventReader(path).new_events()):
             shutil.rmtree(path)
         elif has_first_finding:

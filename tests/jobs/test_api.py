@@ -147,7 +147,7 @@ def test_the_scripts_handlers_and_logging_are_left_alone(jobs):
     assert "turned itself off" not in job.output
 
 
-def test_a_fault_in_the_guard_turns_it_off_and_training_goes_on(jobs):
+def test_a_fault_in_the_recording_of_calls_is_listed_and_training_goes_on(jobs):
     source = """
         rank = start()
         model, optimizer = build()
@@ -159,8 +159,10 @@ def test_a_fault_in_the_guard_turns_it_off_and_training_goes_on(jobs):
         """
     bare, job = jobs.run(source, mode="bare"), jobs.run(source)
     assert (job.status, job.results, job.report().findings) == (0, bare.results, [])
-    assert job.output.count("turned itself off") == 1
-    assert [rank.guard for rank in job.report().ranks] == ["on", "off"]
+    assert job.output.count("the recording of calls is off") == 1
+    assert any(
+        line.startswith("on rank 1, the recording of calls") for line in job.report().unchecked
+    )
 
 
 def test_an_unwritable_folder_does_not_stop_training_or_the_guard(jobs):

@@ -109,7 +109,7 @@ def test_a_fault_at_any_point_of_any_hook(jobs):
     job = jobs.run(
         """
         import ddpguard._capture.hooks, ddpguard._capture.guard as state
-        import ast, contextlib, ddpguard._record.sidecar, pathlib, traceback
+        import ast, contextlib, ddpguard._record.sidecar, pathlib, re, traceback
 
         with contextlib.suppress(ImportError):
             import torch._dynamo  # once, not in each child
@@ -120,7 +120,8 @@ def test_a_fault_at_any_point_of_any_hook(jobs):
             (str(path), line)
             for path in pathlib.Path(state.__file__).parent.rglob("*.py")
             for node in ast.walk(ast.parse(path.read_text()))
-            if isinstance(node, ast.Try) and "'absorb'" in "".join(map(ast.dump, node.handlers))
+            if isinstance(node, ast.Try) and re.search("'absorb'|'fail'", "".join(map(ast.dump, node.handlers)))
+            and "completion" not in "".join(map(ast.dump, node.handlers))
             for line in range(node.lineno, node.handlers[0].lineno)
         }
 
@@ -134,7 +135,7 @@ def test_a_fault_at_any_point_of_any_hook(jobs):
                     return
                 name = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
                 stack = list(traceback.walk_stack(frame.f_back)) if broken in (None, name) else []
-                if any((f.f_code.co_filename, line) in nets for f, line in stack[:12]):
+                if any((f.f_code.co_filename.partition(' (')[0], line) in nets for f, line in stack[:12]):
                     calls.append(name)
                     if name == broken:
                         raise OSError("injected")

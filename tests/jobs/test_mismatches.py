@@ -55,7 +55,7 @@ def test_a_silent_mismatch_is_found_behind_many_later_calls(jobs):
         ("deadlock", "rank == 1 and dist.all_reduce(torch.ones(1), group=rare)"),
     ],
 )
-def test_a_fault_is_found_once_the_monitor_only_glances(jobs, code, fault):
+def test_a_fault_is_found_after_the_job_has_run_for_a_while(jobs, code, fault):
     jobs.run(
         f"""
         import ddpguard, itertools

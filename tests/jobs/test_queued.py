@@ -1,5 +1,6 @@
 """The verdicts hold on a backend whose calls return before they complete."""
 
+from support.jobs import PROGRAMS
 from support.versions import needs_torch
 
 pytestmark = needs_torch(2, 3)
@@ -76,3 +77,23 @@ def test_a_first_call_that_never_completes_gets_advice_on_the_transport(jobs):
         """,
         flags=["--timeout=3"],
     ).verdict("transport-stalled", [], "NCCL_P2P_DISABLE", "IOMMU")
+
+
+def test_a_backend_whose_work_has_only_wait(jobs):
+    jobs.run(PROGRAMS / "nccl_like/plain_work.py", flags=["--timeout=2"]).assert_healthy()
+
+
+def test_a_batch_whose_first_message_blocks_is_no_deadlock(jobs):
+    jobs.run(PROGRAMS / "nccl_like/first_batch.py").assert_healthy()
+
+
+@needs_torch(2, 13)
+def test_the_members_of_a_split_group_are_compared(jobs):
+    job = jobs.run(PROGRAMS / "nccl_like/split.py", env={"TEST_VARIANT": "mismatch"})
+    job.verdict("collective-mismatch")
+
+
+@needs_torch(2, 13)
+def test_a_rank_that_is_absent_from_a_split_is_found(jobs):
+    options = {"flags": ["--timeout=3"], "env": {"TEST_VARIANT": "absent"}}
+    jobs.run(PROGRAMS / "nccl_like/split.py", **options).verdict("rank-stalled", [1], "split_group")

@@ -115,6 +115,7 @@ def test_a_gpu_that_is_nearly_full(used, warns):
 def test_running_out_of_memory_shows_every_gpu():
     ranks = [rank.sees(2, used=10 * GIB).places(rank.rank, **USED) for rank in world(2)]
     ranks[1].raises("OutOfMemoryError", "CUDA out of memory.")
+    ranks[0].dies("SIGTERM", ago=3.9)
     assert found(ranks) == [("error", "rank-raised", [1])]
     assert "GPU 0 (H100): 10.0 GiB of 80.0 GiB in use, rank 0" in told(ranks)
 

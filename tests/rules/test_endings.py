@@ -31,8 +31,10 @@ def test_the_out_of_memory_killer_is_named():
 def test_survivors_are_stopped_only_if_they_wait():
     first, second = world(2)
     first.dies("SIGSEGV")
-    assert not verdicts([first, second.call(state=view.FAILED)])[0].stops
     assert verdicts([first, second.waits()])[0].stops
+    second.calls[-1].state = view.FAILED
+    (verdict,) = verdicts([first, second.raises("RuntimeError", from_backend=True)])
+    assert verdict.is_error and not verdict.stops
 
 
 @pytest.mark.parametrize("signal", ["SIGTERM", "SIGKILL"])

@@ -142,6 +142,7 @@ def models(*layouts, shares_buffers=True):
             facts.TensorInfo(name, kind, shape, "float32") for name, kind, shape in layout
         )
         rank.models = [facts.Model(rank.world.key, 0, tensors, site(4), shares_buffers)]
+        rank.call(view.Signature(view.DDP_VERIFY), ago=0.1)
     return ranks
 
 

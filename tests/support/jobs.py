@@ -18,6 +18,7 @@ from ddpguard._cli import report
 from support.ports import free_port
 
 SUPPORT = Path(__file__).parent
+PROGRAMS = SUPPORT.parent / "programs"
 DDPGUARD = [sys.executable, "-m", "ddpguard"]
 LIMIT = int(os.environ.get("TEST_LIMIT", "150"))
 HEADER = """\
@@ -131,6 +132,14 @@ class Job:
         self.check(findings[0], culprits, *mentions)
         return findings[0]
 
+    def assert_recovered(self, *codes):
+        """Checks that the job ended well, with warnings of at most these codes."""
+        findings = {(finding.severity, finding.code) for finding in self.report().findings}
+        assert findings <= {("warning", code) for code in codes}
+        assert self.status == 0 and self.results
+        assert "error[" not in self.output and "is off" not in self.output
+        return self
+
     def check(self, finding, culprits, *mentions):
         assert culprits is None or finding.culprit_ranks == culprits
         told = " ".join([finding.summary, *finding.evidence, finding.fix])
@@ -164,7 +173,8 @@ class Jobs:
 
     def write(self, source):
         script = self.folder / "train.py"
-        script.write_text(HEADER + textwrap.dedent(source))
+        is_file = isinstance(source, Path)
+        script.write_text(source.read_text() if is_file else HEADER + textwrap.dedent(source))
         return script
 
     def start(self, source, ranks=2, mode="run", flags=(), env=None, launcher="fork", **popen):

@@ -17,7 +17,7 @@ import torch  # noqa: E402
 
 environments, script = json.loads(sys.argv[1]), sys.argv[2]
 with open(script) as file, contextlib.suppress(ImportError):
-    if "build(" in file.read().partition("# test\n")[2]:
+    if "build(" in file.read().rpartition("# test\n")[2]:
         import torch._dynamo  # noqa: F401 - optimizers import it, which takes a second
 
 gc.freeze()

@@ -13,6 +13,11 @@ from torch import nn
 atexit.register(time.sleep, 0.2)
 
 
+def variant():
+    """Return the variant of this program that the test has asked for."""
+    return os.environ["TEST_VARIANT"]
+
+
 def start(backend="gloo", **arguments):
     if os.environ.get("TEST_MODE") == "api":
         import ddpguard

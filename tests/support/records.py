@@ -78,6 +78,13 @@ class Rank(view.Rank):
         on = messages(group or self.world, source, self.rank, tag)
         return self.call(view.Signature("recv", "float32", elements), state, on, **fields)
 
+    def fails(self, signature=ALL_REDUCE, ago=5.0, **fields):
+        """A call that was made `ago`, and failed a second later."""
+        self.status.failure = facts.Raised(
+            "RuntimeError", "Timed out", site(10), NOW - ago + 1, True
+        )
+        return self.call(signature, view.FAILED, ago=ago, **fields)
+
     def exits(self, status=0, ago=4.0, at=None):
         self.status.exit = facts.Exit(NOW - ago, status, at)
         self.process, self.death = view.GONE, view.Death(NOW - ago, status=status)

@@ -136,3 +136,9 @@ def test_wrong_values_in_a_well_formed_summary_never_crash_the_reader():
             engine.diagnose(view.job_of(peer.ranks))
             accepted += 1
     assert 0 < accepted < 1500
+
+
+def test_a_slow_store_is_not_gone_whatever_its_host_is_called():
+    follower = Follower(Address("dragonet", 1, TORCH), 1)
+    follower.problem = "the store at dragonet:1 does not answer"
+    assert follower.is_signing_in(follower.started_at)

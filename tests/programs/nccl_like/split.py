@@ -1,0 +1,19 @@
+"""Splits a group after one that only rank 0 belongs to, which changes torch's name for it there."""
+
+import time
+
+import torch
+import torch.distributed as dist
+from support.prelude import result, start, variant
+
+rank = start("cpu:gloo")
+dist.new_group([0])
+dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
+torch.accelerator.is_available = lambda: True  # torch splits only on an accelerator
+torch.accelerator.current_accelerator = lambda: torch.device("cpu")
+if variant() == "absent" and rank == 1:
+    time.sleep(999)  # here
+group, total = dist.split_group(split_ranks=[[0, 1]]), torch.ones(1)
+dist.all_reduce(total, group=group)
+dist.all_reduce(total, group=group) if rank else dist.broadcast(total, 1, group)  # here
+result(total)
