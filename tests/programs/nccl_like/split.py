@@ -13,7 +13,8 @@ torch.accelerator.is_available = lambda: True  # torch splits only on an acceler
 torch.accelerator.current_accelerator = lambda: torch.device("cpu")
 if variant() == "absent" and rank == 1:
     time.sleep(999)  # here
-group, total = dist.split_group(split_ranks=[[0, 1]]), torch.ones(1)
+options = dist.group.WORLD._get_backend(torch.device("cpu")).options
+group, total = dist.split_group(split_ranks=[[0, 1]], pg_options=options), torch.ones(1)
 dist.all_reduce(total, group=group)
 dist.all_reduce(total, group=group) if rank else dist.broadcast(total, 1, group)  # here
 result(total)
