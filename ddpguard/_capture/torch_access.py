@@ -253,10 +253,6 @@ def is_whole_parameter(value: Any) -> bool:
     return is_readable(value) and not any(getattr(value, mark, False) for mark in marks)
 
 
-def is_built(module: Any) -> bool:
-    return "_modules" in object.__getattribute__(module, "__dict__")
-
-
 def has_python_comm_hook(ddp: Any) -> bool:
     if getattr(ddp, "_comm_hooks", None):
         return True

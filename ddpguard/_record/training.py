@@ -10,6 +10,9 @@ from ddpguard._record.facts import Site
 
 _NO_SITE = Site()
 
+WEIGHTS, LOSSES, LOADS = "weights", "losses", "loads"  # checks, in `Training.off`
+UNREAD = "?"  # the word for an input that has no fingerprint
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -22,6 +25,9 @@ class Sample:
     parts: str = ""  # each tensor's fingerprint, packed; old samples of weights have none
     settings: str = ""  # the optimizers', as `name=value` with semicolons between
     at_rest: Optional[float] = None  # the total again, when the next batch was fetched
+    sums: str = ""  # of weights: a few sums over all tensors, packed; at rest, if that was seen
+    sizes: str = ""  # of a batch: the number of elements behind each word of `parts`
+    loss: Optional[float] = None  # of a batch: its fingerprint, if the pass drew no random number
 
     @property
     def moment(self) -> Tuple[int, int]:
@@ -32,14 +38,15 @@ class Sample:
         return self.reductions + max(0, self.alone)
 
 
-def pack_parts(parts: Sequence[float]) -> str:
-    return base64.b64encode(struct.pack(f"<{len(parts)}f", *parts)).decode()
+def pack_parts(parts: Sequence[float], kind: str = "f") -> str:
+    """Return the numbers as text. `kind` is `struct`'s letter for their precision."""
+    return base64.b64encode(struct.pack(f"<{len(parts)}{kind}", *parts)).decode()
 
 
-def unpack_parts(text: str) -> Tuple[float, ...]:
+def unpack_parts(text: str, kind: str = "f") -> Tuple[float, ...]:
     """Empty if it is malformed."""
     try:
-        return tuple(part for (part,) in struct.iter_unpack("<f", base64.b64decode(text)))
+        return tuple(part for (part,) in struct.iter_unpack(f"<{kind}", base64.b64decode(text)))
     except (ValueError, struct.error):
         return ()
 
@@ -173,3 +180,4 @@ class Training:
     landmarks: Tuple[Landmark, ...] = ()
     ended: bool = False
     serial: int = 0  # rises with each change
+    off: Tuple[str, ...] = ()  # checks that a fault has turned off on this rank

@@ -8,10 +8,14 @@ import pytest
 import torch
 
 from ddpguard._capture import torch_access
-from ddpguard._capture.training import fingerprints, nesting
+from ddpguard._capture.failsafe import Check
+from ddpguard._capture.guard import guard
+from ddpguard._capture.training import fingerprints, nesting, optimizers, unowned
 from ddpguard._capture.training.history import History, is_due
 from ddpguard._capture.training.pace import Stopwatch
 from ddpguard._capture.training.readings import Readings
+from ddpguard._record.facts import Status
+from ddpguard._record.training import pack_parts
 
 WEIGHTS = torch.randn(64, 32, 3, 3, generator=torch.Generator().manual_seed(0))
 
@@ -49,6 +53,61 @@ def test_any_tensor_gets_a_number_and_only_a_bad_one_gets_nan():
         True,
         False,
     ]
+
+
+@pytest.mark.parametrize("row", [[1, -1], [1e300, 0], [math.inf, 1], [math.nan, 1]])
+def test_numbers_that_no_tensor_gives_are_taken_for_unreadable(row):
+    found, readings = [], SimpleNamespace(read=lambda _, receive: receive([row]))
+    fingerprints.take(readings, [WEIGHTS], found.extend)
+    assert pack_parts(found) == pack_parts([0.0])
+
+
+def test_a_huge_view_is_sampled_without_a_copy():
+    assert fingerprints.spread(torch.ones(1, 2).expand(1 << 40, 2)).numel() <= 4096
+
+
+class Touchy:
+    def __getattribute__(self, name):
+        raise AssertionError(name)
+
+
+def test_an_odd_optimizer_is_described_without_running_its_code():
+    parameter, loop = torch.nn.Parameter(torch.ones(1)), []
+    loop.append(loop)
+    optimizer = torch.optim.SGD([parameter], lr=0.5)
+    group = {"params": iter([parameter]), "lr": torch.tensor(0.5), "huge": 10**400, "loop": loop}
+    optimizer.param_groups = [{**group, "own": Touchy(), 3: 4, "i": torch.tensor(1j)}, None]
+    assert optimizers.describe([optimizer]) == "optimizer=SGD;lr=0.5;loop=?"
+    assert list(optimizers.parameters_of(optimizer)) == []
+    assert next(group["params"]) is parameter
+
+
+def test_parameters_are_named_without_a_look_at_local_variables(monkeypatch):
+    wrapped, head, lone = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1), torch.ones(2, 3)
+    monkeypatch.setitem(globals(), "trainer", SimpleNamespace(head=head, other=Touchy()))
+    monkeypatch.setitem(globals(), "touchy", Touchy())
+
+    def train(rate=1):
+        settings = locals()
+        return settings, unowned.name([wrapped.bias, head.weight, lone], wrapped, Touchy())
+
+    settings, names = train()
+    assert names == ["bias", "trainer.head.weight", "a parameter of shape [2, 3]"]
+    assert sorted(settings) == ["head", "lone", "rate", "wrapped"]
+
+
+def test_a_fault_in_a_late_reading_turns_off_only_its_own_check(monkeypatch):
+    event = SimpleNamespace(record=lambda _: None, query=lambda: True)
+    cuda = SimpleNamespace(Event=lambda: event, current_stream=lambda _: None)
+    monkeypatch.setattr(torch_access, "torch", lambda: SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(guard, "on", True)
+    monkeypatch.setattr(guard, "status", Status())
+    readings, faulty, sound, seen = Readings(), Check("one"), Check("another"), []
+    readings.under(faulty).when_reached(0, lambda: math.sqrt(-1))
+    readings.under(sound).when_reached(0, lambda: seen.append(1))
+    readings.poll()
+    assert (faulty.is_on, sound.is_on, seen) == (False, True, [1])
+    assert [text.split()[0] for text in guard.status.unchecked] == ["one"]
 
 
 def test_the_exact_digest_sees_one_bit_and_the_order():

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import zlib
 from typing import Any, Callable, Tuple
 
 from ddpguard._capture import torch_access
 from ddpguard._capture.training import fingerprints, nesting
 from ddpguard._capture.training.readings import Readings
+from ddpguard._record.training import UNREAD, Sample
 
 Inputs = Tuple[Any, Any]  # a forward pass's arguments and keywords
 
@@ -24,28 +27,62 @@ def tensors_of(inputs: Inputs) -> list[tuple[str, Any]]:
     return [leaf for leaf in _leaves(inputs) if torch_access.is_readable(leaf[1])]
 
 
-def _digest_of_the_rest(values: list[Any]) -> int:
-    """Text and arrays, which some models take in place of tensors."""
-    digest = 0
-    for value in values:
-        if type(value) is str:
-            digest = zlib.crc32(value.encode(errors="replace"), digest)
-        elif type(value).__name__ == "ndarray" and value.dtype.kind in "biuf":
-            stride = value.size // fingerprints.ELEMENTS | 1
-            digest = zlib.crc32(value.flat[::stride].tobytes(), digest)
-    return digest
+def _measure_the_rest(leaves: list[tuple[str, Any]]) -> tuple[int, int]:
+    """Return a digest and a size for the text, arrays and lists that stand in for tensors."""
+    digest = size = 0
+    for path, value in leaves:
+        kind = type(value)
+        if kind is str:
+            data, count = value.encode(errors="replace"), value.count(" ") + 1
+        elif (kind is int or kind is float) and path.rstrip("]")[-1:].isdigit() and path[-1] == "]":
+            data, count = b"%d" % hash(value if value == value else 0), 1
+        elif (kind.__module__, kind.__name__) == (
+            "numpy",
+            "ndarray",
+        ) and value.dtype.kind in "biuf":
+            data, count = (
+                value.flat[:: value.size // fingerprints.ELEMENTS | 1].tobytes(),
+                value.size,
+            )
+        else:
+            continue
+        digest, size = zlib.crc32(data, digest), size + count
+    return digest, size
 
 
-def take(readings: Readings, inputs: Inputs, receive: Callable[[str], None]) -> None:
-    """`receive` gets a word for each input."""
-    values = [value for _, value in _leaves(inputs)]
+def _elements(value: Any) -> int:
+    try:
+        return int(value.numel()) if issubclass(type(value), torch_access.torch().Tensor) else 0
+    except (RuntimeError, TypeError):  # a subclass with no size of its own
+        return 0
+
+
+def random_state(device: Any) -> Any:
+    """Return a copy of the generators' state, which is on the host. It draws no number."""
+    torch = torch_access.torch()
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    return torch.cat([generator.get_state() for generator in generators])
+
+
+def take(
+    readings: Readings, inputs: Inputs, loss: Any, moment: Sample, receive: Callable[[Sample], None]
+) -> None:
+    """Give `receive` the moment with a word and a size for each input, and `loss`, if any."""
+    leaves = _leaves(inputs)
     # A lone number is a step or a rate, far more often than it is the data.
-    tensors = [value for value in values if torch_access.is_readable(value) and value.numel() > 1]
-    tensors = sorted(tensors, key=lambda tensor: -tensor.numel())[:_MOST_TENSORS]
-    rest = _digest_of_the_rest(values)
+    tensors = [value for _, value in leaves if _elements(value) > 1]
+    tensors = sorted(tensors, key=lambda tensor: -_elements(tensor))[:_MOST_TENSORS]
+    are_read = list(map(torch_access.is_readable, tensors))
+    rest, size = _measure_the_rest(leaves)
+    sizes = " ".join(map(str, [size, *map(_elements, tensors)]))
+    has_loss = torch_access.is_readable(loss) and loss.numel() == 1
 
     def spell(found: list[float]) -> None:
-        digests = [rest, *(zlib.crc32(b"%.10g" % number) for number in found)]
-        receive(" ".join(f"{digest & 0xFFFFFF:x}" for digest in digests))
+        digests = [rest, *(zlib.crc32(b"%.10g" % number) for number in found[:-1])]
+        words = (f"{d & 0xFFFFFF:x}" if ok else UNREAD for d, ok in zip(digests, [True, *are_read]))
+        outcome = round(found[-1], 6) if has_loss and math.isfinite(found[-1]) else None
+        receive(dataclasses.replace(moment, parts=" ".join(words), sizes=sizes, loss=outcome))
 
-    fingerprints.take(readings, tensors, spell)
+    fingerprints.take(readings, [*tensors, loss if has_loss else None], spell)

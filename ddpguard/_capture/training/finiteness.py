@@ -28,7 +28,7 @@ class Losses:
         self._site: Site | None = None
 
     def note(self, roots: Any, inputs: batches.Inputs | None, update: int, step: int) -> None:
-        loss = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
+        loss = roots[0] if type(roots) in (list, tuple) and roots else roots
         if torch_access.is_finite_cpu_scalar(loss):
             if self.bad:
                 self.forget_before(update)

@@ -8,34 +8,51 @@ from time import monotonic
 from typing import Any
 
 from ddpguard._capture import ddp, sites, torch_access
-from ddpguard._capture.guard import guard, safely, warn
+from ddpguard._capture.guard import guard, warn
 from ddpguard._capture.patching import before, patch
-from ddpguard._capture.training import state
+from ddpguard._capture.training import checks, state, unowned
 from ddpguard._capture.training.optimizers import optimizers
 from ddpguard._record.training import Load
 
 
 def _before_forward(replica: ddp.Replica) -> None:
+    if not _note_forward(replica):
+        replica.inputs = None  # no check will let go of them
+
+
+@checks.MODELS
+def _note_forward(replica: ddp.Replica) -> bool:
     known = state.current()
-    if known.model_of(replica) is None:
-        replica.inputs = None
-    if known.stopwatch is not None:
-        known.stopwatch.before_forward()
+    model = known.model_of(replica)
+    if model is not None:
+        model.before_forward()
+    known.time_forward()
+    return model is not None
 
 
-@safely
+@checks.MODELS
+def _note_wrapper(replica: ddp.Replica) -> None:
+    state.current().model_of(replica)
+
+
+@checks.CLAIMS
 def claim(values: dict[str, Any]) -> None:
     step = guard.recorder.step if guard.recorder else 0
     for name, value in values.items():
         if not state.current().claims.add(name, value, step) and not _refused:
             _refused.append(name)
-            warn(f"assert_same has no room for more names and lines; {name!r} is not checked")
+            reason = (
+                f"assert_same has no room for more names and lines; {name[:60]!r} is not checked, "
+                "nor any new one after it"
+            )
+            guard.note_unchecked(reason)
+            warn(reason)
 
 
 _refused: list[str] = []
 
 
-@safely
+@checks.OPTIMIZERS
 def _before_new_parameters(optimizer: Any, *_: Any, **__: Any) -> None:
     optimizers.add(optimizer)
 
@@ -47,20 +64,21 @@ def _note_load(what: str) -> None:
         known.note_load(Load(what, step, sites.here()))
 
 
-@safely
+@checks.LOADS
 def _before_model_load(module: Any, *_: Any, **__: Any) -> None:
     """Before there is a wrapper it does not count, since DDP then copies rank 0's weights."""
     owned = {id(p()) for replica in list(ddp.replicas.values()) for p in replica.parameters}
-    if owned and any(id(parameter) in owned for parameter in module.parameters()):
+    owned.discard(id(None))
+    if owned and any(id(parameter) in owned for _, parameter in unowned.parameters_in(module)):
         _note_load("model")
 
 
-@safely
+@checks.LOADS
 def _before_optimizer_load(*_: Any, **__: Any) -> None:
     _note_load("optimizer")
 
 
-@safely
+@checks.SAMPLERS
 def _after_shuffle(sampler: Any, indices: Any) -> None:
     if guard.recorder is not None:
         state.current().samplers.begin(sampler, indices, guard.recorder.step + 1)
@@ -75,7 +93,7 @@ def _wrap_shuffle(original: Any) -> Any:
     return shuffle
 
 
-@safely
+@checks.MODELS
 def _after_fetch(seconds: float) -> None:
     known = state.current()
     if known.stopwatch is not None:
@@ -101,7 +119,7 @@ def _wrap_fetch(original: Any) -> Any:
 
 def install() -> None:
     torch = torch_access.torch()
-    ddp.on_new.append(lambda replica: state.current().model_of(replica))
+    ddp.on_new.append(_note_wrapper)
     ddp.on_forward.append(_before_forward)
     patch(torch.optim.Optimizer, "add_param_group", before(_before_new_parameters))
     patch(torch.optim.Optimizer, "load_state_dict", before(_before_optimizer_load))

@@ -6,14 +6,17 @@ The clock is the number of gradient reductions, on which replicas agree whatever
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from typing import Any, Callable
 
 from ddpguard._capture import torch_access
 from ddpguard._capture.ddp import Replica
+from ddpguard._capture.guard import guard
 from ddpguard._capture.torch_access import gradient_version
-from ddpguard._capture.training import batches, fingerprints, history, optimizers, unowned
+from ddpguard._capture.training import batches, checks, fingerprints, history, optimizers, unowned
 from ddpguard._capture.training.finiteness import Losses
+from ddpguard._capture.training.modes import Unobserved
 from ddpguard._capture.training.readings import Readings
 from ddpguard._capture.training.weights import Track
 from ddpguard._record.training import Feed, Sample, Weights
@@ -32,8 +35,9 @@ class Model:
         self.optimizers: list[weakref.ref[Any]] = []
         self.step = self.reductions = 0
         self._readings, self._on_change = readings, on_change
-        self._track = Track(readings, Weights(key, replica.state.folded), replica.names, on_change)
-        self._losses = Losses(readings, self._suspect)
+        record = Weights(key, replica.state.folded)
+        self._track = Track(readings.under(checks.WEIGHTS), record, replica.names, on_change)
+        self._losses = Losses(readings.under(checks.LOSSES), self._suspect)
         self._track.on_finite = self._losses.forget_before
         self._unowned: dict[str, unowned.Unowned] = {}
         self._batches: history.History[Sample] = history.History(recent=6, older=4, first=8)
@@ -44,9 +48,11 @@ class Model:
         self._open = ""  # how the update so far went without a reduction, if it did
         self._probed: list[Any] = []
         self._probe: Any = None
+        self._random_state: Any = None  # before a forward pass that may be sampled
+        self._exchanges = 0
         self.sampled: Sample | None = None  # until the next batch is fetched
         self._is_suspect = self._must_sample = self._has_joined = False
-        self._is_deferred = self._is_shared_by_hand = False
+        self._is_deferred = self._is_shared_by_hand = self._follows_exchange = False
 
     def _gradients(self) -> object:
         """Changes whenever they do. The first parameter stands for all, or else the last."""
@@ -65,16 +71,29 @@ class Model:
         is_dropped = not self.replica.reductions and self.parameters[0]() is not None
         return is_dropped or self.replica.ddp() is not None
 
+    def _is_capturing(self) -> bool:
+        return self.replica.device_type == "cuda" and torch_access.is_capturing_graph()
+
+    def before_forward(self) -> None:
+        if history.is_due(self.replica.reductions + 1):
+            self._note_random_state()
+
+    @checks.BATCHES
+    def _note_random_state(self) -> None:
+        if not self._is_capturing():
+            with Unobserved():
+                self._random_state = batches.random_state(self.replica.device)
+
     def before_backward(self) -> bool:
         """Whether to look at this pass."""
         replica = self.replica
         if replica.ddp() is None and not self.is_followed:
             return False
-        if replica.device_type == "cuda" and torch_access.is_capturing_graph():
+        if self._is_capturing():
             return False
         if self._open or self._bypassed or self._unsynced:
-            sent = replica.recorder.floats - self._floats
-            self._is_shared_by_hand |= sent >= replica.elements
+            self._follows_exchange = replica.recorder.floats - self._floats >= replica.elements
+            self._is_shared_by_hand |= self._follows_exchange
         if replica.reductions != self.reductions:
             self._has_joined, self.reductions = True, replica.reductions
         self._before = self._gradients()
@@ -83,7 +102,7 @@ class Model:
         return True
 
     def after_backward(self, roots: Any) -> bool:
-        """Whether it ends in a reduction."""
+        """Whether it ends in a reduction. Call it inside `Unobserved`, like `finish`."""
         replica, before = self.replica, self._before
         is_reduced = replica.reductions != self.reductions
         gradients = self._gradients()
@@ -104,9 +123,18 @@ class Model:
         self._floats = recorder.floats
         is_counted = is_reduced or recorder.adapter_counts
         self.step = recorder.step + (0 if is_counted else self._alone + 1)
-        self._losses.note(roots, inputs, self._update, self.step)
-        self._look(inputs, is_reduced, begins_update)
+        self._note_loss(roots, inputs)
+        self._look(inputs, roots, is_reduced, begins_update)
+        self._random_state = None
         return is_reduced
+
+    @checks.LOSSES
+    def _note_loss(self, roots: Any, inputs: batches.Inputs | None) -> None:
+        self._losses.note(roots, inputs, self._update, self.step)
+
+    @checks.LOSSES
+    def _flush_losses(self) -> None:
+        self._losses.flush()
 
     def _begin_update(self) -> None:
         self._update += 1
@@ -128,26 +156,43 @@ class Model:
         is_steady = self._alone >= _LONG_ALONE or (self._alone > 0 and not self.reductions)
         if is_steady and history.is_due(self._alone):
             return self._alone
+        if self._follows_exchange and self._alone >= _LONG_ALONE:
+            self._exchanges += 1  # weights that are averaged by hand are equal only now
+            if history.is_due(self._exchanges):
+                return self._alone
         return -1 if was_deferred else None
 
-    def _look(self, inputs: batches.Inputs | None, is_reduced: bool, begins_update: bool) -> None:
+    def _look(
+        self, inputs: batches.Inputs | None, roots: Any, is_reduced: bool, begins_update: bool
+    ) -> None:
         alone = self._due(is_reduced, begins_update)
         if alone is not None:
             self._must_sample = self._is_suspect = False
             self._checks = 0
-            with torch_access.torch().no_grad():
-                self._sample(inputs, self._moment(alone))
+            moment = Sample(self.reductions, alone, self.step)
+            self._flush_losses()
+            self._sample_weights(moment)
+            self._sample_unowned(moment)
+            self._sample_batch(inputs, roots, moment)
         elif self._is_suspect and self._checks < _EXTRA_CHECKS:
             self._is_suspect, self._checks = False, self._checks + 1
-            with torch_access.torch().no_grad():
-                self._track.check_finite(self._tensors(), self.step, self._update)
-        # Any pass may be the last, and later changes, such as copying in an average, are no fault.
+            self._check_finite()
         if self._probed:
-            self._probe, self._probed_at = torch_access.torch().cat(self._probed), self.reductions
+            self._take_probe()
+
+    @checks.WEIGHTS
+    def _take_probe(self) -> None:
+        """Any pass may be the last, and later changes, such as copying in an average, are fine."""
+        self._probe, self._probed_at = torch_access.torch().cat(self._probed), self.reductions
+
+    @checks.WEIGHTS
+    def _check_finite(self) -> None:
+        self._track.check_finite(self._tensors(), self.step, self._update)
 
     def _choose_probed(self, tensors: list[Any]) -> None:
         """Small ones, since a view keeps its tensor's memory if the script replaces that."""
-        small = [t for t in tensors if torch_access.is_readable(t) and t.numel() <= _SMALL]
+        readable = filter(torch_access.is_readable, tensors)
+        small = [t for t in readable if t.numel() <= _SMALL and _has_small_storage(t)]
         alike = [t for t in small if (t.device, t.dtype) == (small[0].device, small[0].dtype)]
         dense = list(filter(torch_access.is_dense, alike))
         self._probed = [fingerprints.spread(t.detach(), _PROBED) for t in dense[:1] + dense[-1:]]
@@ -159,48 +204,64 @@ class Model:
     def _tensors(self) -> list[Any]:
         return [parameter() for parameter in self.parameters]
 
-    def _moment(self, alone: int) -> Sample:
+    @checks.SETTINGS
+    def _settings(self) -> str:
         chosen = [optimizer for known in self.optimizers if (optimizer := known()) is not None]
-        return Sample(self.reductions, alone, self.step, settings=optimizers.describe(chosen))
+        return optimizers.describe(chosen) if checks.OPTIMIZERS.is_on else ""
 
-    def _sample(self, inputs: batches.Inputs | None, moment: Sample) -> None:
+    @checks.WEIGHTS
+    def _sample_weights(self, moment: Sample) -> None:
         owned = self._tensors()
-        self._losses.flush()
         self._choose_probed(owned)
-        self._track.sample(owned, moment, self._update)
-        self.sampled = moment
-        bare = dataclasses.replace(moment, settings="")
-        self._unowned = {k: u for k, u in self._unowned.items() if u.is_lasting or u.optimizer()}
+        self.sampled = dataclasses.replace(moment, settings=self._settings() or "")
+        self._track.sample(owned, self.sampled, self._update)
+
+    @checks.UNOWNED
+    def _sample_unowned(self, moment: Sample) -> None:
+        living = {key for key, each in self._unowned.items() if each.optimizer() is not None}
+        self._unowned = {k: u for k, u in self._unowned.items() if u.is_lasting or k in living}
         for each in self._unowned.values():
-            if each.optimizer() is not None:
-                each.track.sample(each.tensors(self._update), bare, self._update)
+            if (optimizer := each.optimizer()) is not None:
+                each.track.sample(each.tensors(optimizer, self._update), moment, self._update)
 
-        def receive(words: str) -> None:
-            self._batches.add(bare.number, dataclasses.replace(bare, parts=words))
-
-        if inputs is not None and getattr(self.replica.ddp(), "training", False):
-            batches.take(self._readings, inputs, receive)
+    @checks.BATCHES
+    def _sample_batch(self, inputs: batches.Inputs | None, roots: Any, moment: Sample) -> None:
+        if inputs is None or not getattr(self.replica.ddp(), "training", False):
+            return
+        before, loss = self._random_state, None
+        if before is not None and before.equal(batches.random_state(self.replica.device)):
+            loss = roots[0] if type(roots) in (list, tuple) and len(roots) == 1 else roots
+        keep = functools.partial(self._batches.add, moment.number)
+        batches.take(self._readings.under(checks.BATCHES), inputs, loss, moment, keep)
 
     def between_steps(self) -> None:
-        """Weights that were shifted for the sampled pass, as by weight noise, are back by now."""
+        """Weights that were shifted for the sampled pass, as by weight noise, may be back now."""
         if not torch_access.torch().is_grad_enabled():
             self.replica.inputs = None  # no backward pass is coming for them
             return
         moment, self.sampled = self.sampled, None
-        if moment is None or moment.step != self.step:
-            return
-        if self.replica.device_type != "cuda" or not torch_access.is_capturing_graph():
-            with torch_access.torch().no_grad():
-                self._track.sample_at_rest(self._tensors(), moment)
+        if moment is not None and moment.step == self.step and not self._is_capturing():
+            self._sample_at_rest(moment)
+
+    @checks.WEIGHTS
+    def _sample_at_rest(self, moment: Sample) -> None:
+        with Unobserved():
+            self._track.sample_at_rest(self._tensors(), moment)
 
     def watch_unowned(self, optimizer: Any, parameters: list[Any], is_lasting: bool) -> None:
         """Their first sample is taken in this pass, before the optimizer can have changed them."""
         key = f"{self.key}|{len(parameters)}|{sum(p.numel() for p in parameters)}"
-        if key in self._unowned or len(self._unowned) >= _MOST_UNOWNED_SETS:
+        if key in self._unowned:
+            return
+        if len(self._unowned) >= _MOST_UNOWNED_SETS:
+            guard.note_unchecked(
+                f"parameters that DDP does not own are checked for {_MOST_UNOWNED_SETS} "
+                "optimizers of a model only"
+            )
             return
         record = Weights(key, self.replica.state.folded, owned=False)
-        names = unowned.name(parameters, getattr(self.replica.ddp(), "module", None))
-        track = Track(self._readings, record, names, self._on_change)
+        names = unowned.name(parameters, getattr(self.replica.ddp(), "module", None), optimizer)
+        track = Track(self._readings.under(checks.UNOWNED), record, names, self._on_change)
         new = unowned.Unowned(track, optimizer, parameters, self._update, is_lasting)
         self._unowned = {**self._unowned, key: new}
         self._must_sample = True
@@ -208,10 +269,14 @@ class Model:
     def finish(self) -> None:
         if not self._update:
             return
-        self._losses.flush()
+        self._flush_losses()
         for each in self._unowned.values():
             each.is_lasting |= each.optimizer() is not None
-        moment = self._moment(self._alone)
+        self._sample_at_the_end()
+
+    @checks.WEIGHTS
+    def _sample_at_the_end(self) -> None:
+        moment = Sample(self.reductions, self._alone, self.step, settings=self._settings() or "")
         if self._probe is not None:
             probed = dataclasses.replace(moment, reductions=self._probed_at)
             self._track.sample_last(self._probe, probed)
@@ -229,3 +294,12 @@ class Model:
 
     def feed(self) -> Feed:
         return Feed(self.key, self._batches.items, self._losses.bad, self._has_joined)
+
+
+def _has_small_storage(tensor: Any) -> bool:
+    """Whether it is neither a part of a large flat buffer, nor freed."""
+    if hasattr(tensor, "untyped_storage"):
+        elements = tensor.untyped_storage().nbytes() // tensor.element_size()
+    else:
+        elements = tensor.storage().size()
+    return bool(0 < elements <= _SMALL)

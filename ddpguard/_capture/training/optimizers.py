@@ -6,6 +6,7 @@ import weakref
 from typing import Any, Iterable, Iterator
 
 from ddpguard._capture import torch_access
+from ddpguard._capture.guard import guard
 
 _MOST_OPTIMIZERS, _MOST_VALUES, _LONGEST_SETTINGS = 16, 4, 240
 # These choose a kernel or repeat `lr`; they do not change the result.
@@ -21,6 +22,8 @@ class Optimizers:
         self.changes += 1
         if not any(known is optimizer for known in self.living()):
             alive = [known for known in self._known if known() is not None]
+            if len(alive) >= _MOST_OPTIMIZERS:
+                guard.note_unchecked(f"only the latest {_MOST_OPTIMIZERS} optimizers are checked")
             self._known = [*alive, weakref.ref(optimizer)][-_MOST_OPTIMIZERS:]
 
     def living(self) -> list[Any]:
@@ -30,29 +33,54 @@ class Optimizers:
 optimizers = Optimizers()
 
 
+def _groups(optimizer: Any) -> list[dict[Any, Any]]:
+    """Return its parameter groups without running a property, also if it is half built."""
+    groups = object.__getattribute__(optimizer, "__dict__").get("param_groups")
+    listed: Any = groups if type(groups) in (list, tuple) else ()
+    return [dict(dict.items(group)) for group in listed if issubclass(type(group), dict)]
+
+
+def _listed(group: dict[Any, Any], key: str) -> Any:
+    """Anything but a list may be an iterator, which is the script's to consume."""
+    return group[key] if type(group.get(key)) in (list, tuple) else ()
+
+
 def parameters_of(optimizer: Any) -> Iterator[Any]:
-    return (p for group in getattr(optimizer, "param_groups", ()) for p in group.get("params", ()))
+    return (p for group in _groups(optimizer) for p in _listed(group, "params"))
+
+
+def names_in(optimizer: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the parameters that it was given by name."""
+    for group in _groups(optimizer):
+        yield from zip(_listed(group, "param_names"), _listed(group, "params"))
 
 
 def _spell(value: Any) -> str | None:
-    if isinstance(value, torch_access.torch().Tensor):
-        value = value.item() if value.device.type == "cpu" and value.numel() == 1 else None
-    if isinstance(value, (tuple, list)) and len(value) <= _MOST_VALUES:
-        return "/".join(_spell(item) or "?" for item in value)
-    if isinstance(value, bool):
+    if type(value) in (tuple, list) and len(value) <= _MOST_VALUES:
+        return "/".join(_spell_number(item) or "?" for item in value)
+    return _spell_number(value)
+
+
+def _spell_number(value: Any) -> str | None:
+    if torch_access.is_readable(value) and value.device.type == "cpu" and value.numel() == 1:
+        value = value.item()
+    kind = type(value)
+    if kind is bool:
         return str(value)
-    return f"{value:g}" if isinstance(value, (int, float)) else None
+    if issubclass(kind, float):
+        return float.__format__(value, "g")
+    return f"{value:g}" if kind is int and value.bit_length() < 1000 else None
 
 
 def describe(chosen: Iterable[Any]) -> str:
     values: dict[str, dict[str, None]] = {}
     for optimizer in chosen:
         values.setdefault("optimizer", {})[type(optimizer).__name__] = None
-        for group in optimizer.param_groups:
+        for group in _groups(optimizer):
             for name, value in group.items():
-                text = None if name in _IRRELEVANT else _spell(value)
+                text = None if type(name) is not str or name in _IRRELEVANT else _spell(value)
                 if text is not None:
-                    values.setdefault(str(name), {})[text] = None
+                    values.setdefault(name, {})[text] = None
     pairs = [f"{name}={', '.join(list(seen)[:_MOST_VALUES])}" for name, seen in values.items()]
     while len(";".join(pairs)) > _LONGEST_SETTINGS:
         pairs.pop()

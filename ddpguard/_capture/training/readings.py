@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import copy
 import threading
 import time
 from typing import Any, Callable
 
 from ddpguard._capture import completion, torch_access
+from ddpguard._capture.failsafe import Check
 
 _MOST_PENDING = 4096
 
@@ -16,6 +18,17 @@ class Readings:
     def __init__(self) -> None:
         self._pending: collections.deque[tuple[int, Any, Callable[[], None]]] = collections.deque()
         self._polling = threading.RLock()
+        self._check: Check | None = None
+        self._may_drop = True
+
+    def under(self, check: Check, may_drop: bool = True) -> Readings:
+        """Return a view of the same queue, on which a late callback's fault turns off `check`.
+
+        Unless `may_drop`, so does a full queue.
+        """
+        view = copy.copy(self)
+        view._check, view._may_drop = check, may_drop
+        return view
 
     def read(self, tensor: Any, receive: Callable[[Any], None]) -> None:
         """`receive` gets `tensor.tolist()`: at once from the CPU, else later and in any thread."""
@@ -31,7 +44,9 @@ class Readings:
         if len(self._pending) < _MOST_PENDING:
             event = cuda.Event()
             event.record(cuda.current_stream(device))
-            self._pending.append((device, event, act))
+            self._pending.append((device, event, self._check(act) if self._check else act))
+        elif not self._may_drop:
+            raise OverflowError(f"over {_MOST_PENDING} readings are waiting for the GPU")
 
     def poll(self) -> None:
         with self._polling:

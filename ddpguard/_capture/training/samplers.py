@@ -9,6 +9,7 @@ import weakref
 from typing import Any, Callable
 
 from ddpguard._capture import sites
+from ddpguard._capture.guard import guard, raise_if_meant_for_script
 from ddpguard._record.training import Epoch
 
 _MOST_OPEN, _FIRST_KEPT, _LATEST_KEPT = 8, 2, 4
@@ -21,9 +22,10 @@ class _Pass:
         self.dataset: Callable[[], Any] = lambda: None
         with contextlib.suppress(TypeError):
             self.dataset = weakref.ref(sampler.dataset)
-        numbers = (sampler.seed, sampler.epoch, len(sampler.dataset), sampler.num_replicas)
-        seed, epoch, length, replicas, rank = map(int, (*numbers, sampler.rank))
         shuffle = bool(sampler.shuffle)
+        # Without shuffling, torch takes anything for these two.
+        seed, epoch = (int(sampler.seed), int(sampler.epoch)) if shuffle else (0, 0)
+        length, replicas, rank = len(sampler.dataset), int(sampler.num_replicas), int(sampler.rank)
         self.record = Epoch(0, step, seed, epoch, length, replicas, rank, shuffle, sites.here())
         self.left = operator.length_hint(indices)
         self.streak = self.idle = self.repeats = 0
@@ -53,13 +55,17 @@ class Samplers:
         self._count = 0
 
     def begin(self, sampler: Any, indices: Any, step: int) -> None:
-        with contextlib.suppress(AttributeError, TypeError, ValueError):  # an unusual subclass
+        try:
             new = _Pass(sampler, indices, step)
-            for earlier in self.open:
-                if earlier.has_the_data_of(new) and earlier.is_suspect:
-                    self._judge(earlier)
-            others = [other for other in self.open if other.sampler() is not sampler]
-            self.open = [*others, new][-_MOST_OPEN:]
+        except Exception as error:  # a subclass, or a data set, may raise anything
+            raise_if_meant_for_script(error)
+            guard.note_unchecked(f"the settings of a {type(sampler).__name__} could not be read")
+            return
+        for earlier in self.open:
+            if earlier.has_the_data_of(new) and earlier.is_suspect:
+                self._judge(earlier)
+        others = [other for other in self.open if other.sampler() is not sampler]
+        self.open = [*others, new][-_MOST_OPEN:]
 
     def start_over(self) -> None:
         """A new model may rightly see the same order again."""
@@ -76,7 +82,7 @@ class Samplers:
             if this.is_suspect and (not left or this.streak >= _BEYOND_PREFETCH):
                 self._judge(this)
             if not left or (this.feeds and not this.is_suspect):
-                self.open.remove(this)
+                self.open = [other for other in self.open if other is not this]
 
     def _note_feeding(self, this: _Pass) -> None:
         self._count += 1

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 import time
 import weakref
+from typing import Any
 
 from ddpguard._capture import ddp, torch_access
+from ddpguard._capture.failsafe import Check
 from ddpguard._capture.guard import guard
 from ddpguard._capture.recorder import Recorder
-from ddpguard._capture.training import optimizers, unowned
+from ddpguard._capture.training import checks, optimizers, unowned
 from ddpguard._capture.training.claims import Claims
 from ddpguard._capture.training.model import Model
+from ddpguard._capture.training.modes import Unobserved
 from ddpguard._capture.training.pace import Stopwatch
 from ddpguard._capture.training.readings import Readings
 from ddpguard._capture.training.samplers import Samplers
 from ddpguard._record import layout
-from ddpguard._record.training import Load, Training
+from ddpguard._record.training import LOADS, LOSSES, WEIGHTS, Load, Training
 
 _MOST_MODELS, _LOADS_KEPT = 4, 6
 _MOST_SCANS = 64  # some scripts build an optimizer on every step
 _POST_EVERY, _LATER_POST_EVERY, _LATER = 1.0, 15.0, 30.0
 _POSTS_A_SECOND = 200  # from the whole job, since one monitor reads them all
 _DEVICE_PATIENCE = 2.0
+
+_POSTING = Check("the checking for silent failures", on_fault=lambda: current().retract())
+_FINISHING = Check("the last look at the weights")
 
 
 class State:
@@ -33,11 +40,12 @@ class State:
         self.recorder: Recorder | None = None
         self.readings = Readings()
         self.samplers = Samplers(self.note_change)
-        self.claims = Claims(self.readings, self._note_claim)
+        self.claims = Claims(self.readings.under(checks.CLAIMS, may_drop=False), self._note_claim)
         self.models: dict[ddp.Replica, Model] = {}
         self.stopwatch: Stopwatch | None = None
         self._paced: Model | None = None
         self._loads: tuple[Load, ...] = ()
+        self._off: tuple[str, ...] = ()
         self._built: dict[str, int] = {}
         self._seen: weakref.WeakSet[ddp.Replica] = weakref.WeakSet()
         self._optimizer_changes = self._scans = self._landmarks = self._posts = 0
@@ -71,36 +79,69 @@ class State:
         model = Model(replica, f"{name}|{self._built[name]}", self.readings, self.note_change)
         others = [item for item in self.models.items() if not _is_rewrapped(item[0], replica)]
         living_last = sorted(others, key=lambda item: item[1].is_followed)
+        if len(others) >= _MOST_MODELS and living_last[0][0].ddp() is not None:
+            guard.note_unchecked(
+                f"weights, batches and losses are checked for the latest {_MOST_MODELS} DDP "
+                "wrappers only"
+            )
         self.models = dict([*living_last, (replica, model)][-_MOST_MODELS:])
         self._optimizer_changes, self._scans = -1, 0
         self.samplers.start_over()
         self._began_at = time.monotonic()  # most faults show in a model's first steps
 
+    @checks.SAMPLERS
+    def follow_samplers(self) -> None:
+        self.samplers.after_backward()
+
     def assign_optimizers(self, models: list[Model]) -> None:
-        has_changed = self._optimizer_changes != optimizers.optimizers.changes
-        if not (has_changed and models and self._scans < _MOST_SCANS):
+        if self._optimizer_changes == optimizers.optimizers.changes:
             return
         self._optimizer_changes = optimizers.optimizers.changes
         self._scans += 1
+        if self._scans <= _MOST_SCANS:
+            served = self._match_optimizers(models)
+            self._find_unowned(models, served or [])
+        elif self._scans == _MOST_SCANS + 1:
+            guard.note_unchecked(f"a model's optimizers are checked for {_MOST_SCANS} changes only")
+
+    @checks.OPTIMIZERS
+    def _match_optimizers(self, models: list[Model]) -> list[tuple[Any, list[Model]]]:
+        """Tell each model its optimizers, and return each optimizer's models."""
         owners = {id(p()): model for model in models for p in model.parameters}
+        matches = [
+            (
+                optimizer,
+                [owners[id(p)] for p in optimizers.parameters_of(optimizer) if id(p) in owners],
+            )
+            for optimizer in optimizers.optimizers.living()
+        ]
+        for model in models:
+            model.optimizers = [weakref.ref(each) for each, served in matches if model in served]
+        return matches
+
+    @checks.UNOWNED
+    def _find_unowned(self, models: list[Model], matches: list[tuple[Any, list[Model]]]) -> None:
         replicas = [*self.models, *ddp.replicas.values()]
         spoken_for = {id(p()) for replica in replicas for p in replica.parameters}
         for model in models:
-            model.optimizers = []
             spoken_for.update(map(id, torch_access.parameters_ignored_by(model.replica.ddp())))
-        for optimizer in optimizers.optimizers.living():
-            served = [owners[id(p)] for p in optimizers.parameters_of(optimizer) if id(p) in owners]
-            for model in set(served):
-                model.optimizers.append(weakref.ref(optimizer))
+        for optimizer, served in matches:
             rest = unowned.find(optimizer, spoken_for)
             if rest and len({model.replica.state.folded for model in served or models}) == 1:
                 (served or models)[0].watch_unowned(optimizer, rest, bool(served))
 
+    @checks.TIMING
+    def time_forward(self) -> None:
+        if self.stopwatch is not None:
+            self.stopwatch.before_forward()
+
+    @checks.TIMING
     def time(self, model: Model) -> None:
         paced, replica = self._paced, model.replica
         if paced is None or paced.replica.ddp() is None or model.step > paced.step + 64:
             self._paced = model
-            self.stopwatch = Stopwatch(replica.recorder, self.readings, self.note_change)
+            readings = self.readings.under(checks.TIMING)
+            self.stopwatch = Stopwatch(replica.recorder, readings, self.note_change)
         if self._paced is model and self.stopwatch is not None:
             stream = replica.device_type == "cuda" and replica.stream
             is_queued = stream and stream.channel.queued
@@ -115,14 +156,23 @@ class State:
         if self._has_ended or self.recorder is None:
             return
         if is_clean:
-            with torch_access.torch().no_grad():
-                for model in self.models.values():
-                    model.finish()
-            self.readings.drain(_DEVICE_PATIENCE)
+            self._take_last_look()
         self._has_ended = self._has_news = True
 
+    @_FINISHING
+    def _take_last_look(self) -> None:
+        if self.models and checks.MODELS.is_on:
+            with Unobserved():
+                for model in self.models.values():
+                    model.finish()
+        self.readings.drain(_DEVICE_PATIENCE)
+
+    @_POSTING
     def post(self, at_once: bool = False) -> None:
         self.readings.poll()
+        if self._off != checks.off():
+            self._off = checks.off()
+            self.note_change(True)
         recorder, now = self.recorder, time.monotonic()
         if recorder is None or not (self._has_news or recorder.novelties != self._landmarks):
             return
@@ -132,8 +182,16 @@ class State:
                 self._posted_at, self._landmarks = now, recorder.novelties
                 self._posts += 1
                 record = self._snapshot(recorder)
-                if not recorder.writer.post(layout.TRAINING_BOARD, record):
-                    recorder.writer.post(layout.TRAINING_BOARD, _without_details(record))
+                post = functools.partial(recorder.writer.post, layout.TRAINING_BOARD)
+                if not post(record) and not post(_without_details(record)):
+                    raise ValueError("what is known of the training does not fit its record")
+
+    def retract(self) -> None:
+        """Replace the last post, which the rules would go on taking for the latest."""
+        if self.recorder is not None:
+            with self._posting:
+                empty = Training(serial=self._posts + 1, off=(WEIGHTS, LOSSES, LOADS))
+                self.recorder.writer.post(layout.TRAINING_BOARD, empty)
 
     def _is_post_due(self, recorder: Recorder, now: float) -> bool:
         """A host's ranks post in step with its clock, so that one look takes in them all."""
@@ -157,6 +215,7 @@ class State:
             recorder.landmarks,
             self._has_ended,
             self._posts,
+            self._off if _FINISHING.is_on else (*self._off, WEIGHTS),
         )
 
 

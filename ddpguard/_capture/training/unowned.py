@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
+import types
 import weakref
 from typing import Any, Container, Iterator
 
 from ddpguard._capture import torch_access
-from ddpguard._capture.training.optimizers import parameters_of
+from ddpguard._capture.training.optimizers import names_in, parameters_of
 from ddpguard._capture.training.weights import Track
 from ddpguard._record import frames
 
 _OUTLIVES_AN_INNER_LOOP = 64  # updates
+_BUILT_IN = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 
 def find(optimizer: Any, owned: Container[int]) -> list[Any]:
@@ -29,36 +30,61 @@ class Unowned:
         self.track, self.optimizer, self.is_lasting = track, weakref.ref(optimizer), is_lasting
         self._chosen, self._born = [id(parameter) for parameter in parameters], update
 
-    def tensors(self, update: int) -> list[Any]:
+    def tensors(self, optimizer: Any, update: int) -> list[Any]:
         self.is_lasting |= update >= self._born + _OUTLIVES_AN_INNER_LOOP
-        present = {id(parameter): parameter for parameter in parameters_of(self.optimizer())}
+        present = {id(parameter): parameter for parameter in parameters_of(optimizer)}
         return [present.get(number) for number in self._chosen]
 
 
-def _variables() -> Iterator[tuple[str, Any]]:
-    """Those of the script's running functions, and the attributes of their `self`."""
+def _attributes(value: Any) -> dict[Any, Any]:
+    """Return what an object stores, without running its `__getattr__` or a property."""
+    kind = type(value)
+    slots = (vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base))
+    slot = next(slots, None)
+    if not isinstance(slot, _BUILT_IN) or issubclass(kind, (type, types.ModuleType)):
+        return {}
+    return dict(dict.items(slot.__get__(value)))
+
+
+def parameters_in(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield what `named_parameters` would, without calling a method that a script may override."""
+    unseen, seen = [(f"{prefix}." if prefix else "", module)], set()
+    for path, each in unseen:
+        if each is None or id(each) in seen:
+            continue
+        seen.add(id(each))
+        attributes = _attributes(each)
+        yield from ((f"{path}{n}", p) for n, p in list(attributes.get("_parameters", {}).items()))
+        unseen += [(f"{path}{n}.", m) for n, m in list(attributes.get("_modules", {}).items())]
+
+
+def _globals() -> Iterator[tuple[str, Any]]:
+    """Yield those of the script's running modules, and then their attributes.
+
+    Never a function's locals: to read them changes the dict that its `locals()` returned.
+    """
+    spaces = {}
     frame: Any = sys._getframe(1)
     while frame is not None:
         if frames.owner(frame.f_code.co_filename) == frames.USER:
-            snapshot = frame.f_locals
-            variables = dict(snapshot)
-            if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-                snapshot.clear()  # or this copy would keep the function's tensors alive
-            yield from variables.items()
-            yield from list(frame.f_globals.items())
-            if type(variables.get("self")).__dictoffset__:
-                attributes = object.__getattribute__(variables["self"], "__dict__")
-                yield from ((f"self.{name}", value) for name, value in list(attributes.items()))
+            spaces[id(frame.f_globals)] = frame.f_globals
         frame = frame.f_back
+    found = [(n, v) for space in spaces.values() for n, v in list(space.items()) if type(n) is str]
+    yield from found
+    for variable, value in found:
+        attributes = _attributes(value).items()
+        yield from ((f"{variable}.{n}", item) for n, item in attributes if type(n) is str)
 
 
-def name(parameters: list[Any], wrapped: Any) -> list[str]:
-    """An optimizer has no names for them. `wrapped` is the module inside DDP, or None."""
+def name(parameters: list[Any], wrapped: Any, optimizer: Any) -> list[str]:
+    """Find a name for each, or describe it. `wrapped` is the module inside DDP, or None."""
     module = torch_access.torch().nn.Module
     names: dict[int, str] = {}
-    for variable, value in [("", wrapped), *_variables()]:
+    for variable, value in [("", wrapped), *names_in(optimizer), *_globals()]:
+        if type(variable) is not str:
+            continue
         names.setdefault(id(value), variable)
-        if issubclass(type(value), module) and torch_access.is_built(value):
-            for path, parameter in module.named_parameters(value, variable):
+        if issubclass(type(value), module):
+            for path, parameter in parameters_in(value, variable):
                 names.setdefault(id(parameter), path)
     return [names.get(id(p)) or f"a parameter of shape {list(p.shape)}" for p in parameters]

@@ -14,12 +14,13 @@ from ddpguard._record.training import Sample, Spoilt, Weights, pack_parts
 
 _MOST_NAMED, _LONGEST_NAMES, _MOST_SPOILT_NAMES = 512, 24_000, 3
 _DETAILED_LATEST, _DETAILED_ROUND, _ROUND = 3, 2, 256
+_SUMMED_FIRST, _SUMMED_LATEST = 8, 12
 
 
-def with_fingerprints(sample: Sample, parts: list[float]) -> Sample:
+def with_fingerprints(sample: Sample, parts: list[float], sums: list[float]) -> Sample:
     finite = [part if math.isfinite(part) else 0.0 for part in parts]
-    total = round(math.fsum(finite), 10)
-    return dataclasses.replace(sample, total=total, parts=pack_parts(finite[:_MOST_NAMED]))
+    total, packed = round(math.fsum(finite), 10), pack_parts(finite[:_MOST_NAMED])
+    return dataclasses.replace(sample, total=total, parts=packed, sums=pack_parts(sums, "d"))
 
 
 class Track:
@@ -45,28 +46,31 @@ class Track:
         if not self.record.site.frames:
             self._change(site=sites.here())
 
-        def receive(parts: list[float]) -> None:
+        def receive(parts: list[float], sums: list[float]) -> None:
             if self._is_finite(parts, moment.step, update):
-                self._history.add(moment.number, with_fingerprints(moment, parts))
+                sample = with_fingerprints(moment, parts, sums if self.record.owned else [])
+                self._history.add(moment.number, sample)
                 self._change(samples=self._thinned())
 
-        fingerprints.take(self._readings, tensors, receive)
+        fingerprints.take_with_sums(self._readings, tensors, receive)
 
     def sample_at_rest(self, tensors: Sequence[Any], moment: Sample) -> None:
-        def receive(parts: list[float]) -> None:
-            total = with_fingerprints(moment, parts).total
+        def receive(parts: list[float], sums: list[float]) -> None:
+            rested = with_fingerprints(moment, parts, sums)
             self._history.numbered = tuple(
-                (n, dataclasses.replace(s, at_rest=total) if s.moment == moment.moment else s)
+                (n, dataclasses.replace(s, at_rest=rested.total, sums=rested.sums))
+                if s.moment == moment.moment
+                else (n, s)
                 for n, s in self._history.numbered
             )
             self._change(samples=self._history.items)
 
-        fingerprints.take(self._readings, tensors, receive)
+        fingerprints.take_with_sums(self._readings, tensors, receive)
 
     def sample_final(self, tensors: Sequence[Any], moment: Sample, update: int) -> None:
         def receive(parts: list[float]) -> None:
             if self._is_finite(parts, moment.step, update):
-                self._change(final=with_fingerprints(moment, parts))
+                self._change(final=with_fingerprints(moment, parts, []))
 
         fingerprints.take(self._readings, tensors, receive)
 
@@ -97,14 +101,20 @@ class Track:
         return not fresh
 
     def _thinned(self) -> tuple[Sample, ...]:
-        """Only a few keep a fingerprint for each tensor."""
+        """Only a few keep a fingerprint for each tensor, or their sums."""
         numbered = self._history.numbered
         round_ones = [number for number, _ in numbered if number % _ROUND == 0]
         detailed = {*round_ones[-_DETAILED_ROUND:], *(n for n, _ in numbered[-_DETAILED_LATEST:])}
-        self._history.numbered = tuple(
-            (n, s if n in detailed or not s.parts else dataclasses.replace(s, parts=""))
-            for n, s in numbered
-        )
+        summed = {*range(_SUMMED_FIRST + 1), *(n for n, _ in numbered[-_SUMMED_LATEST:])}
+
+        def thin(number: int, sample: Sample) -> Sample:
+            if sample.parts and number not in detailed:
+                sample = dataclasses.replace(sample, parts="")
+            if sample.sums and number not in summed:
+                sample = dataclasses.replace(sample, sums="")
+            return sample
+
+        self._history.numbered = tuple((n, thin(n, sample)) for n, sample in numbered)
         return self._history.items
 
     def _change(self, **changes: Any) -> None:

@@ -1,0 +1,41 @@
+"""Keeps the guard's tensor operations out of the modes that the script has entered."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ddpguard._capture import torch_access
+
+
+class Unobserved:
+    """Turns off gradients, autocast, and function and dispatch modes in this thread.
+
+    Inside it, operate on plain tensors only: a subclass's own kernels are off too.
+    """
+
+    __slots__ = ("_autocast", "_dispatch", "_functions", "_had_gradients")
+
+    def __enter__(self) -> None:
+        native = torch_access.torch()._C
+        self._functions = _enter(native.DisableTorchFunction)
+        self._dispatch = _enter(getattr(native, "_DisableTorchDispatch", None))
+        self._autocast = _enter(getattr(native, "_DisableAutocast", None))
+        self._had_gradients = native.is_grad_enabled()
+        native._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        torch_access.torch()._C._set_grad_enabled(self._had_gradients)
+        self._autocast = _leave(self._autocast)
+        self._dispatch = _leave(self._dispatch)
+        self._functions = _leave(self._functions)
+
+
+def _enter(kind: Any) -> Any:
+    switch = kind and kind()
+    if hasattr(switch, "__enter__"):  # on old torch, some hold from creation until they are freed
+        switch.__enter__()
+    return switch
+
+
+def _leave(switch: Any) -> Any:
+    return switch.__exit__(None, None, None) if hasattr(switch, "__exit__") else None
