@@ -13,7 +13,8 @@ GROUPS = (
                 "replicas-diverged",
                 "Trained parameters differ between data-parallel replicas. It names the first "
                 "parameters, the steps between which it began, and the cause where that shows. "
-                "Sharded parameters, buffers and local SGD are no divergence.",
+                "Sharded parameters, buffers, local SGD and weight noise that is taken off again "
+                "are no divergence.",
                 "Call the DDP wrapper, not `model.module`; give all ranks the same optimizer "
                 "settings and checkpoint.",
                 wrong=(
@@ -24,7 +25,7 @@ GROUPS = (
             Page(
                 "duplicate-data",
                 "Replicas keep getting the same batches, so more ranks add nothing. Constant "
-                "inputs such as masks do not count.",
+                "inputs such as masks do not count, nor does a shared label beside different data.",
                 "Use `DistributedSampler`, or shard the data by rank.",
                 wrong=("loader = DataLoader(data, batch_size=32)"),
                 right=(
@@ -43,7 +44,8 @@ GROUPS = (
             Page(
                 "sampler-mismatch",
                 "The ranks' samplers disagree on seed, length, replica count or rank, so samples "
-                "are repeated or left out.",
+                "are repeated or left out. Hosts with data of their own, and ranks that divide "
+                "each sample between them, may share a sampler's rank.",
                 "Give every rank the same data set and seed, and its global rank.",
                 wrong=("sampler = DistributedSampler(data, seed=seed + rank)"),
                 right=("sampler = DistributedSampler(data, seed=seed)"),

@@ -137,6 +137,82 @@ def weight_noise_that_begins_late_in_the_job(rank):
     train_with_weight_noise(model, optimizer, torch.randn(12 * 510, 4))
 
 
+def noise_for(model):
+    return [0.02 * torch.randn_like(parameter) for parameter in model.parameters()]
+
+
+def shift(model, noise, sign=1):
+    for parameter, change in zip(model.parameters(), noise):
+        parameter.data.add_(change, alpha=sign)
+
+
+def weight_noise_that_comes_off_after_the_step_without_a_loader(rank):
+    model, optimizer = build()
+    for _ in range(40):
+        shift(model, noise := noise_for(model))
+        step(model, optimizer)
+        shift(model, noise, -1)
+
+
+def weight_noise_that_is_on_at_each_fetch_and_at_the_end(rank):
+    model, optimizer = build()
+    shift(model, noise := noise_for(model))
+    for batch in DataLoader(DATA, 2, sampler=DistributedSampler(DATA)):
+        train(model, optimizer, batch)
+        shift(model, noise, -1)
+        shift(model, noise := noise_for(model))
+    return model
+
+
+def weight_noise_in_a_tiny_model_over_accumulated_passes(rank):
+    model, optimizer = build(nn.Linear(4, 1))
+    for _ in range(20):
+        shift(model, noise := noise_for(model))
+        for _ in range(4):
+            model(torch.randn(4, 4)).pow(2).mean().backward()
+        shift(model, noise, -1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def each_rank_takes_its_part_of_one_batch(rank):
+    model, optimizer = build()
+    for batch in DataLoader(DATA, 6, sampler=DistributedSampler(DATA, 1, 0)):
+        train(model, optimizer, batch.chunk(3)[rank])
+
+
+class Slicing(nn.Linear):
+    def forward(self, batch):
+        return super().forward(batch.chunk(3)[dist.get_rank()])
+
+
+def the_model_takes_its_part_of_one_batch(rank):
+    model, optimizer = build(Slicing(4, 1))
+    for batch in DataLoader(DATA, 6):
+        train(model, optimizer, batch)
+
+
+def hosts_with_equally_long_data_of_their_own(rank):
+    model, optimizer = build()
+    data = DATA[:64] if rank < 2 else DATA[64:]
+    sampler = DistributedSampler(data, 2 - rank // 2, rank % 2)
+    for batch in DataLoader(data, 4, sampler=sampler):
+        train(model, optimizer, batch)
+
+
+class Conditioned(nn.Linear):
+    def forward(self, shard, *conditions):
+        return super().forward(shard.to_dense() if shard.is_sparse else shard)
+
+
+def own_shards_beside_a_shared_task_labels_and_noise(rank):
+    for shard in (torch.randn(8, 4), torch.randn(8, 4).to_sparse()):
+        model, optimizer = build(Conditioned(4, 1))
+        for number in range(10):
+            shared = f"task{number}", torch.full((8,), number), DATA[number : number + 8]
+            train(lambda x: nn.functional.dropout(model(x, *shared)), optimizer, shard)  # noqa: B023
+
+
 def one_rank_skips_a_late_step_and_rank_0_takes_averaged_weights(rank):
     model, optimizer = build()
     settle_in(model, optimizer)

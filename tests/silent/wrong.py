@@ -32,6 +32,23 @@ def weight_noise_that_stays(rank):
         train(model, optimizer, batch)
 
 
+def weight_noise_that_stays_without_a_loader(rank):
+    """replicas-diverged | 0 1 2 | per-rank noise"""
+    model, optimizer = build()
+    for _ in range(40):
+        model.module[2].weight.data.add_(torch.randn(1, 8), alpha=0.01)
+        step(model, optimizer)
+
+
+def a_weight_that_follows_each_ranks_batches(rank):
+    """replicas-diverged | 0 1 2 | in-place update | 0.weight"""
+    model, optimizer = build()
+    for _ in range(100):
+        model.module[0].weight.data.lerp_(torch.randn(8, 4), 0.2)
+        step(model, optimizer)
+    return model
+
+
 def bypass(rank):
     """replicas-diverged | 0 1 2 | bypassed | 0.weight"""
     model, optimizer = build()
@@ -71,7 +88,7 @@ def optimizer_state_on_one_rank(rank):
 
 
 def head_outside_ddp(rank):
-    """replicas-diverged | 0 1 2 | DDP does not own | head.weight"""
+    """replicas-diverged | 0 1 2 | DDP does not own | a parameter of shape [2, 1]"""
     torch.manual_seed(0)
     model, optimizer = build()
     head = nn.Linear(1, 2)
@@ -121,6 +138,7 @@ def wrapper_thrown_away(rank):
 
 def temperature_with_an_optimizer_of_its_own(rank):
     """replicas-diverged | 0 1 2 | DDP does not own | temperature"""
+    global temperature
     (model, optimizer), temperature = build(), torch.ones(1, requires_grad=True)
     tuning = torch.optim.SGD([temperature], lr=0.1)
     for _ in range(5):
@@ -190,6 +208,18 @@ def seed_of_one_rank(rank):
 def local_rank_in_the_sampler(rank):
     """sampler-mismatch | 0 2 | rank is"""
     epochs(lambda epoch: DistributedSampler(DATA, 3, rank % 2, seed=epoch))
+
+
+def the_same_batches_with_dropout_and_a_task(rank):
+    """duplicate-data | 0 1 2"""
+    model, optimizer = build(Tasked(nn.Dropout(), nn.Linear(4, 1)))
+    for number, batch in enumerate(DATA.chunk(12)):
+        train(lambda batch: model(batch, f"task{number % 3}"), optimizer, batch)  # noqa: B023
+
+
+class Tasked(nn.Sequential):
+    def forward(self, batch, task):
+        return super().forward(batch)
 
 
 def shorter_data_set(rank):
@@ -266,6 +296,7 @@ def changed_near_the_end_of_a_long_job(rank):
 
 def head_added_late_in_the_job(rank):
     """replicas-diverged | 0 1 2 | DDP does not own | head.weight"""
+    global head
     model, optimizer = build()
     settle_in(model, optimizer)
     torch.manual_seed(0)

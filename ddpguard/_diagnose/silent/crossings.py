@@ -44,7 +44,7 @@ def _is_crossed(ours: Sequence[Call], theirs: Sequence[Call]) -> int | None:
 
 
 def findings(job: Job) -> Iterator[Finding]:
-    table, tried = disagreements.by_position(job), set()
+    table, tried, named = disagreements.by_position(job), set(), set()
     for (key, position), entries in table.items():
         first = entries[0][1]
         if first.signature.op not in _WITHOUT_A_ROOT or not first.site.frames:
@@ -60,7 +60,7 @@ def findings(job: Job) -> Iterator[Finding]:
                 break
             runs[0].append(ours)
             runs[1].append(theirs)
-        sites = tuple(id(call.site) for run in runs for call in run)
+        sites = (other[0], *(id(call.site) for run in runs for call in run))
         if sites in tried or not _follows_agreement(job, key, position):
             continue
         tried.add(sites)
@@ -68,8 +68,11 @@ def findings(job: Job) -> Iterator[Finding]:
             depth = _is_crossed(runs[0][:length], runs[1][:length])
             known = [rank for rank, _ in entries]
             if depth is not None and replicas.are_all_known(job, first.channel.members, known):
-                yield _finding({rank.rank: call for rank, call in entries}, depth, length)
-                return
+                finding = _finding({rank.rank: call for rank, call in entries}, depth, length)
+                if tuple(finding.culprit_ranks) not in named:
+                    named.add(tuple(finding.culprit_ranks))
+                    yield finding
+                break
         if len(tried) >= _MOST_TRIES:
             return
 

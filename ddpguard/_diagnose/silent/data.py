@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Iterator, Sequence
 
 from ddpguard._diagnose import words
@@ -9,17 +10,18 @@ from ddpguard._diagnose.silent import replicas
 from ddpguard._diagnose.silent.replicas import Moment, Replicas
 from ddpguard._diagnose.verdict import error
 from ddpguard._finding import Finding
-from ddpguard._ranks import name_ranks
-from ddpguard._record.training import Epoch
+from ddpguard._ranks import name_ranks, unfold
+from ddpguard._record import view
+from ddpguard._record.training import UNREAD, Epoch, Sample
 from ddpguard._record.view import Job, Rank
 
 _FEWEST_BATCHES, _FEWEST_AT_THE_END, _FEWEST_DISTINCT = 6, 3, 3
+_LOSS_TOLERANCE = 1e-3  # relative
 _SURELY_POSTED = 5000  # steps
 _SAMPLER_FIXES = {
     "replica count": "leave num_replicas and rank to DistributedSampler, or pass the size of the "
     "data-parallel group and this rank's place in it",
-    "rank": "pass each replica's own rank, not the local rank or a constant, as the default does; "
-    "if each host has a data set of its own, ignore this code",
+    "rank": "pass each replica's own rank, not the local rank or a constant, as the default does",
     "length": "build the same data set, in the same order, on every rank",
     "shuffle": "pass the same `shuffle` on every rank",
     "seed": "pass the same seed on every rank: the sampler shuffles alike, then takes its share",
@@ -27,21 +29,75 @@ _SAMPLER_FIXES = {
 }
 
 
-def _duplicates(group: Replicas) -> Finding | None:
-    taken = {rank.rank: feed.batches for rank, feed in group.feeds()}
-    moments = replicas.shared_moments(taken)
-    # The latest may all fall on one batch of a short epoch; the first ones follow one another.
-    return _alike_in(group, moments) or _alike_in(group, moments[-_FEWEST_BATCHES:])
+@view.once_per_job
+def _duplicates(job: Job) -> list[tuple[Replicas, list[list[int]], list[Moment]]]:
+    """Return the sides of each group that get the same batches, and when that was seen."""
+    found = []
+    for group in replicas.find(job):
+        moments = replicas.shared_moments({rank.rank: feed.batches for rank, feed in group.feeds()})
+        named: set[int] = set()
+        # The latest may all fall on one batch of a short epoch; the first ones follow one another.
+        for span in (moments, moments[-_FEWEST_BATCHES:]):
+            alike = [side for side in _alike_in(group, span) if not named.issuperset(side)]
+            if alike:
+                named.update(*alike)
+                found.append((group, alike, span))
+    return found
 
 
-def _alike_in(group: Replicas, moments: list[Moment]) -> Finding | None:
+def _alike_in(group: Replicas, moments: list[Moment]) -> list[list[int]]:
     if len(moments) < (_FEWEST_AT_THE_END if group.have_ended else _FEWEST_BATCHES):
-        return None
+        return []
     varying = {n: _varying([moment[n].parts for moment in moments]) for n in moments[0]}
     informative = {n: seen for n, seen in varying.items() if len(set(seen)) >= _FEWEST_DISTINCT}
-    alike = [side for side in replicas.sides_by(informative) if len(side) > 1]
-    if not alike:
-        return None
+    sides = [side for side in replicas.sides_by(informative) if len(side) > 1]
+    return [
+        side
+        for side in sides
+        if _share_their_data(side, moments, varying[side[0]])
+        and not _divide_the_work(group, side, moments)
+    ]
+
+
+def _share_their_data(
+    side: list[int], moments: list[Moment], varying: Sequence[Sequence[str]]
+) -> bool:
+    """Whether the inputs that vary alike are the data, and not a label or noise beside it."""
+    shared = own = 0
+    for moment, changing in zip(moments, varying):
+        batches = [moment[number] for number in side]
+        if not all(batch.sizes for batch in batches):
+            return True  # an old record
+        common = set.intersection(*(set(batch.parts.split()) for batch in batches)) - {UNREAD}
+        for word, size in (entry for batch in batches for entry in _inputs(batch)):
+            if word not in common:
+                own = max(own, size)
+            elif word in changing:
+                shared = max(shared, size)
+    return shared > max(1, own)
+
+
+def _inputs(batch: Sample) -> list[tuple[str, int]]:
+    pairs = zip(batch.parts.split(), batch.sizes.split())
+    return [(word, int(size)) for word, size in pairs if size.isdecimal()]
+
+
+def _divide_the_work(group: Replicas, side: list[int], moments: list[Moment]) -> bool:
+    """Whether each takes its own part of the batch inside the model, as in sequence parallelism."""
+    if len(side) < len(group.weights[0].members):
+        made = {each.ranks for rank in group.ranks if rank.rank in side for each in rank.groups}
+        if any(sorted(unfold(ranks)) == side for ranks in made):
+            return True
+    # With the same inputs and no random numbers, the same work would give the same loss.
+    unlike = 0
+    for moment in moments:
+        losses = sorted(loss for n in side if (loss := moment[n].loss) is not None)
+        if len(losses) == len(side) and len({moment[number].parts for number in side}) == 1:
+            unlike += all(b - a > _LOSS_TOLERANCE / len(side) for a, b in zip(losses, losses[1:]))
+    return unlike > len(moments) / 2
+
+
+def _duplicate(group: Replicas, alike: list[list[int]], moments: list[Moment]) -> Finding:
     culprits = [number for side in alike for number in side]
     first, last = (moments[at][culprits[0]].step for at in (0, -1))
     who = "; ".join(map(name_ranks, alike[:4]))
@@ -61,6 +117,22 @@ def _varying(batches: Sequence[str]) -> tuple[tuple[str, ...], ...]:
     split = [batch.split() for batch in batches]
     constant = set(split[0]).intersection(*split[1:])
     return tuple(tuple(word for word in batch if word not in constant) for batch in split)
+
+
+def _cover_their_data(epochs: dict[int, Epoch]) -> bool:
+    """Whether the samplers form whole sets, in each of which every share is read equally often.
+
+    Hosts with data of their own do that, and so do ranks that divide each sample between them.
+    """
+    sets = words.grouped(
+        epochs.values(),
+        lambda e: (e.replicas, e.length, e.seed + e.epoch if e.shuffle else None),
+    )
+    for alike in sets.values():
+        readers = collections.Counter(epoch.rank for epoch in alike)
+        if len(readers) != alike[0].replicas or len(set(readers.values())) > 1:
+            return False
+    return True
 
 
 def _differences(epochs: dict[int, Epoch], size: int) -> dict[str, dict[int, object]]:
@@ -83,29 +155,43 @@ def _differences(epochs: dict[int, Epoch], size: int) -> dict[str, dict[int, obj
     return found
 
 
-def _mismatch(ranks: list[Rank], size: int) -> Finding | None:
+def _mismatches(job: Job, ranks: list[Rank], size: int) -> Iterator[Finding]:
     passes = ((rank.rank, epoch) for rank in ranks for epoch in rank.training.epochs)
+    named: set[int] = set()
     for entries in words.grouped(passes, lambda entry: (entry[1].number, entry[1].step)).values():
         epochs = dict(entries)
         differences = _differences(epochs, size) if len(epochs) == len(ranks) > 1 else {}
         if not differences:
             continue
+        effect = "so the ranks' shares overlap, and some samples are never seen"
+        if _cover_their_data(epochs):
+            if "rank" not in differences or not _repeat_batches(job, epochs):
+                continue
+            differences = {"rank": differences["rank"]}
+            effect = "ranks with the same share get the same batches, and repeat each other's work"
         aspect, values = next(iter(differences.items()))
         sides = replicas.sides_by(values)
         shared = [number for side in sides if len(side) > 1 for number in side]
+        culprits = shared if aspect == "rank" else replicas.minority(sides)
+        if named.issuperset(culprits):
+            continue
+        named.update(culprits)
         described = [_describe(name, each) for name, each in differences.items()]
-        return error(
+        yield error(
             "sampler-mismatch",
             f"at step {entries[0][1].step}, the DistributedSampler's {described[0]}",
-            shared if aspect == "rank" else replicas.minority(sides),
+            culprits,
             words.locate_all((n, epoch.site, "reads from it") for n, epoch in entries),
-            [
-                *(f"its {text}" for text in described[1:]),
-                "so the ranks' shares overlap, and some samples are never seen",
-            ],
+            [*(f"its {text}" for text in described[1:]), effect],
             _SAMPLER_FIXES[aspect],
         )
-    return None
+
+
+def _repeat_batches(job: Job, epochs: dict[int, Epoch]) -> bool:
+    """Whether some ranks with the same share are seen to get the same batches."""
+    sides = (side for _, alike, _ in _duplicates(job) for side in alike)
+    shares = ([epochs[number].rank for number in side if number in epochs] for side in sides)
+    return any(len(set(each)) < len(each) for each in shares)
 
 
 def _describe(aspect: str, values: dict[int, object]) -> str:
@@ -158,8 +244,11 @@ def _stuck(job: Job) -> Finding | None:
 
 
 def findings(job: Job) -> Iterator[Finding]:
-    mismatches = list(filter(None, (_mismatch(*group) for group in _sampler_groups(job))))
+    mismatches = [each for group in _sampler_groups(job) for each in _mismatches(job, *group)]
     yield from mismatches
-    if not mismatches:  # or the same batches are an effect
-        yield from filter(None, map(_duplicates, replicas.find(job)))
+    explained = {number for finding in mismatches for number in finding.culprit_ranks}
+    for group, alike, moments in _duplicates(job):
+        unexplained = [side for side in alike if explained.isdisjoint(side)]
+        if unexplained:
+            yield _duplicate(group, unexplained, moments)
     yield from filter(None, [_stuck(job)])

@@ -6,17 +6,18 @@ import dataclasses
 from typing import Iterator, NamedTuple
 
 from ddpguard._diagnose import words
-from ddpguard._diagnose.silent import replicas
+from ddpguard._diagnose.silent import noise, replicas
 from ddpguard._diagnose.silent.replicas import Moment, Replicas
 from ddpguard._diagnose.verdict import error
 from ddpguard._finding import Finding, Location
 from ddpguard._ranks import name_ranks
-from ddpguard._record.training import Sample, unpack_parts
+from ddpguard._record.training import LOADS, WEIGHTS, Sample, unpack_parts
 from ddpguard._record.view import Job
 
 # Relative. Unlike processors may round an update differently, by about 1e-7.
 _TOLERANCE, _TOLERANCE_OF_ONE, _ALIKE = 1e-4, 1e-5, 1e-8
 _AVERAGED_WITHIN = 128  # updates; a script that goes around DDP may average the weights by hand
+_MOST_FINDINGS = 4  # for one model
 
 
 class _Cause(NamedTuple):
@@ -24,6 +25,7 @@ class _Cause(NamedTuple):
     fix: str
     culprits: list[int] | None = None
     locations: tuple[Location, ...] = ()
+    is_seen: bool = True  # False: the ranks did the same, and it may have had different results
 
 
 def _differs(moment: Moment | None) -> bool:
@@ -71,11 +73,79 @@ def _without_shifts(
     return [moment for moment in settled if moment], last
 
 
-def findings(job: Job) -> Iterator[Finding]:
+def _compared(job: Job) -> Iterator[Replicas]:
     for group in replicas.find(job):
-        finding = None if any(each.spoilt for each in group.weights) else _judge(group)
-        if finding is not None:
+        seeing = group.without(group.lacking(WEIGHTS))
+        if len(seeing.ranks) > 1 and not any(each.spoilt for each in group.weights):
+            yield seeing
+
+
+def findings(job: Job) -> Iterator[Finding]:
+    for group in _compared(job):
+        for _ in range(_MOST_FINDINGS):  # the ranks that agreed at first may have parted since
+            finding = _judge(group) if len(group.ranks) > 1 else None
+            if finding is None:
+                break
             yield finding
+            group = group.without(set(finding.culprit_ranks))
+
+
+def disproof(job: Job, finding: Finding) -> str:
+    """Return why `finding` was untrue, or "". It must hold of each model that may be meant."""
+    culprits = set(finding.culprit_ranks)
+    groups = [group for group in replicas.find(job) if culprits <= set(group.weights[0].members)]
+    steps = []
+    for group in groups:
+        if group.lacking(WEIGHTS) or group.lacking(LOADS) or any(w.spoilt for w in group.weights):
+            return ""
+        looks = _looks(group)
+        if not any(map(_differs, looks)) or not _is_cited(group, finding):
+            continue
+        step = None if _judge(group) else _equal_again(group, looks)
+        if step is None:
+            return ""
+        steps.append(step)
+    return f"the weights are equal again on all replicas at step {max(steps)}" if steps else ""
+
+
+def _is_cited(group: Replicas, finding: Finding) -> bool:
+    cited = {(at.file, at.line) for at in finding.locations}
+    return all((at.file, at.line) in cited for at in _places(group)[:1])
+
+
+def _places(group: Replicas) -> list[Location]:
+    ranks = zip(group.ranks, group.weights)
+    return words.locate_all((rank.rank, each.site, "trains them") for rank, each in ranks)
+
+
+def _moments(group: Replicas) -> list[Moment]:
+    taken = {rank.rank: each.samples for rank, each in zip(group.ranks, group.weights)}
+    return replicas.shared_moments(taken)
+
+
+def _looks(group: Replicas) -> list[Moment]:
+    """Return every look at all of the weights, oldest first."""
+    looks = [look for moment in _moments(group) for look in (moment, _at_rest(moment))]
+    return [look for look in (*looks, _at_the_end(group, "final")) if look]
+
+
+def _equal_again(group: Replicas, looks: list[Moment]) -> int | None:
+    """Return the latest step at which they were equal, if the script itself made them so."""
+    first = next(n for n, look in enumerate(looks) if _differs(look))
+    equal = [look for look in looks[first:] if not _differs(look)]
+    takes_turns = any(each.shared_by_hand for each in group.weights) or any(
+        look and not _differs(look) for look in map(_at_rest, filter(_differs, _moments(group)))
+    )
+    if not equal or (_differs(looks[-1]) and not takes_turns):
+        return None
+    since = _any(looks[first - 1]).step if first else 0
+    step = _any(equal[-1]).step
+    loads = (load for rank in group.ranks for load in rank.training.loads)
+    is_hidden = any(load.step >= _any(looks[first]).step for load in loads)
+    load = _load(group, since)
+    was_a_fault = _settings(looks[first:]) or (load and load.is_seen)
+    has_joined = any(feed.joined for _, feed in group.feeds())  # `join` copies one rank's weights
+    return None if is_hidden or was_a_fault or has_joined else step
 
 
 def _judge(group: Replicas) -> Finding | None:
@@ -85,10 +155,7 @@ def _judge(group: Replicas) -> Finding | None:
         each.samples == first.samples for each in group.weights
     ):
         return None
-    moments = replicas.shared_moments(
-        {rank.rank: each.samples for rank, each in zip(group.ranks, group.weights)}
-    )
-    moments, last = _without_shifts(moments, last)
+    moments, last = _without_shifts(_moments(group), last)
     if not first.owned and (not moments or _differs(moments[0])):
         return None  # shards, or heads that are meant to be each rank's own
     agreed = max((n + 1 for n, moment in enumerate(moments) if not _differs(moment)), default=0)
@@ -97,6 +164,9 @@ def _judge(group: Replicas) -> Finding | None:
     if last and any(load.step >= _any(last).step for r in group.ranks for load in r.training.loads):
         final = None  # the script has gone on to its best or averaged weights
     if not _is_lasting(group, apart, last, final):
+        return None
+    is_explained = cause is not None and cause.is_seen
+    if not is_explained and noise.may_explain(apart, group.have_ended, _differs(final)):
         return None
     apart += [moment for moment in (last, final) if moment and _differs(moment)]
     since = _any(moments[agreed - 1]).step if agreed else 0
@@ -138,8 +208,7 @@ def _cause(group: Replicas, moments: list[Moment], began_equal: bool) -> _Cause 
         return _Cause(
             "the forward pass bypassed the DDP wrapper, so gradients were never averaged",
             "train through the wrapper: call `model(x)`, not `model.module(x)`, a method of the "
-            "inner module, or the module from before it was wrapped; if the script averages the "
-            "weights by itself later on, ignore this code",
+            "inner module, or the module from before it was wrapped",
         )
     load = _load(group, since)
     if load is not None and load.culprits:
@@ -154,6 +223,8 @@ def _is_mostly_reduced(group: Replicas) -> bool:
 
 
 def _load(group: Replicas, since: int) -> _Cause | None:
+    if group.lacking(LOADS):
+        return None
     until = min((each.last.step for each in group.weights if each.last), default=1 << 62)
     # An optimizer's state may take many steps to show in the weights.
     for what, earliest in (("model", since), ("optimizer", 0)):
@@ -178,6 +249,7 @@ def _load(group: Replicas, since: int) -> _Cause | None:
                 "when it wraps the model, and never an optimizer's state",
                 extra,
                 tuple(words.locate(loaders, load.site, f"loads the {what}")),
+                is_seen=bool(extra),
             )
     return None
 
@@ -246,12 +318,11 @@ def _finding(group: Replicas, apart: list[Moment], since: int, cause: _Cause | N
     has_majority = len(culprits) < len(group.ranks)
     who = f"on {name_ranks(culprits)} differ from the others'" if has_majority else None
     when = f"between steps {since} and {step}" if 0 < since < step else f"by step {step}"
-    places = ((r.rank, each.site, "trains them") for r, each in zip(group.ranks, group.weights))
     return error(
         "replicas-diverged",
         f"the weights {who or f'differ between {name_ranks(culprits)}'}; it began {when}",
         culprits,
-        [*cause.locations, *words.locate_all(places)],
+        [*cause.locations, *_places(group)],
         [f"the first that differ: {words.listed(names, 3)}" if names else "", cause.text],
         cause.fix,
     )

@@ -10,7 +10,7 @@ from ddpguard._diagnose.silent.replicas import Replicas
 from ddpguard._diagnose.verdict import error
 from ddpguard._finding import Finding
 from ddpguard._ranks import name_ranks
-from ddpguard._record.training import BadLoss, Spoilt
+from ddpguard._record.training import LOSSES, WEIGHTS, BadLoss, Spoilt
 from ddpguard._record.view import Job
 
 _SURELY_POSTED = 600  # steps after which a rank's next sample must have shown it too
@@ -22,9 +22,10 @@ def findings(job: Job) -> Iterator[Finding]:
         if not spoilt:
             continue
         first = min(spoilt, key=lambda each: each.step)
+        seeing = group.without(group.lacking(WEIGHTS))
         if all(
             each.spoilt or replicas.has_ended(rank) or rank.step > first.step + _SURELY_POSTED
-            for rank, each in zip(group.ranks, group.weights)
+            for rank, each in zip(seeing.ranks, seeing.weights)
         ):
             yield _finding(group, first, max(each.after for each in spoilt))
 
@@ -38,6 +39,19 @@ def _finding(group: Replicas, spoilt: Spoilt, finite_at: int) -> Finding:
         f"{words.listed(spoilt.names, 3, spoilt.count)}"
     )
     step = min((bad.step for bad in origins.values()), default=spoilt.step)
+    seeing = group.without(group.lacking(WEIGHTS))
+    culprits = [r.rank for r, each in zip(seeing.ranks, seeing.weights) if each.spoilt]
+    culprits = culprits if len(culprits) < len(seeing.ranks) else []
+    if group.lacking(LOSSES):  # the first bad loss may be one that went unseen
+        return error(
+            "non-finite",
+            f"a NaN or infinity entered the weights between steps {finite_at} and {spoilt.step}",
+            culprits,
+            words.locate(words.numbers(group.ranks), group.weights[0].site, "trains them"),
+            [f"the losses of {name_ranks(group.lacking(LOSSES))} were not checked", reached],
+            "check the batches and losses of those steps; torch.autograd.detect_anomaly() names "
+            "the operation",
+        )
     # Spoilt weights make every rank's loss non-finite at once.
     is_effect = len(origins) == len(group.ranks) and finite_at < step
     if origins and earliest < spoilt.update:
@@ -46,11 +60,10 @@ def _finding(group: Replicas, spoilt: Spoilt, finite_at: int) -> Finding:
             return _from_forward(fed or origins, len(group.ranks), reached)
     when = f"in step {step - 1}" if origins else f"between steps {finite_at} and {spoilt.step}"
     is_sure = earliest >= spoilt.update
-    culprits = [r.rank for r, each in zip(group.ranks, group.weights) if each.spoilt]
     return error(
         "non-finite",
         f"a NaN or infinity entered the weights {when}, in the backward pass or the update",
-        culprits if len(culprits) < len(group.ranks) else [],
+        culprits,
         words.locate(words.numbers(group.ranks), group.weights[0].site, "trains them"),
         [
             "every rank's loss had been finite until then, and gradients are averaged, so no rank "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Hashable, Mapping, Sequence
+from typing import Container, Hashable, Mapping, Sequence
 
 from ddpguard._diagnose import endings, words
 from ddpguard._record import view
@@ -36,6 +36,14 @@ class Replicas:
     @property
     def have_ended(self) -> bool:
         return all(map(has_ended, self.ranks))
+
+    def without(self, numbers: Container[int]) -> Replicas:
+        kept = [place for place, rank in enumerate(self.ranks) if rank.rank not in numbers]
+        return Replicas([self.ranks[n] for n in kept], [self.weights[n] for n in kept])
+
+    def lacking(self, check: str) -> set[int]:
+        """Return the ranks on which a fault has turned `check` off."""
+        return {rank.rank for rank in self.ranks if check in rank.training.off}
 
     def feeds(self) -> list[tuple[Rank, Feed]]:
         key = self.weights[0].key

@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Callable, Iterator
 
 from ddpguard._diagnose.silent import crossings, data, divergence, non_finite, stragglers
 from ddpguard._diagnose.verdict import Verdict, as_warning
+from ddpguard._finding import Finding
 from ddpguard._record.view import Job
+
+# By their names in the report. `as_warning` has yet to be applied to what they yield.
+RULES: dict[str, Callable[[Job], Iterator[Finding]]] = {
+    "the check for non-finite weights": non_finite.findings,
+    "the check for diverged replicas": divergence.findings,
+    "the check of batches and samplers": data.findings,
+    "the check for crossed collectives": crossings.findings,
+    "the check for stragglers": stragglers.findings,
+}
 
 
 def warnings(job: Job) -> Iterator[Verdict]:
-    """One for each code: a large job has the same fault in each of its groups."""
+    """Yield one for each code and set of culprits."""
     said = set()
-    for rule in (non_finite, divergence, data, crossings, stragglers):
-        for finding in rule.findings(job):
-            if finding.code not in said:
-                said.add(finding.code)
+    for rule in RULES.values():
+        for finding in rule(job):
+            key = (finding.code, *finding.culprit_ranks)
+            if key not in said:
+                said.add(key)
                 yield as_warning(finding)
+
+
+def disproved(job: Job, finding: Finding) -> str:
+    """Return why an earlier warning was untrue, if the records now show that, or else "".
+
+    The other codes state what has happened, which nothing later can undo.
+    """
+    return divergence.disproof(job, finding) if finding.code == "replicas-diverged" else ""

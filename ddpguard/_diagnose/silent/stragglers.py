@@ -41,16 +41,26 @@ def findings(job: Job) -> Iterator[Finding]:
         for rank in group.ranks:
             for pace in rank.training.paces:
                 table.setdefault(pace.reductions, {})[rank.rank] = pace
-        late: set[int] = set()
-        streak: list[Run] = []
-        for run in (row for _, row in sorted(table.items()) if len(row) == len(group.ranks)):
-            now = _late(run)
-            late, streak = (late & now, [*streak, run]) if late & now else (now, [run])
-            seconds = sum(pace.mean * pace.steps for each in streak for pace in [each[min(each)]])
-            is_lasting = seconds >= _LASTS_SECONDS or len(streak) >= _LASTS_RUNS
-            if late and len(streak) >= _FEWEST_RUNS and is_lasting:
-                yield _finding(group, late, streak)
-                break
+        runs = [row for _, row in sorted(table.items()) if len(row) == len(group.ranks)]
+        yield from (_finding(group, late, streak) for late, streak in _streaks(runs))
+
+
+def _streaks(runs: list[Run]) -> Iterator[tuple[set[int], list[Run]]]:
+    """Yield each late rank once, together with those whose lateness became lasting with it."""
+    began: dict[int, int] = {}
+    named: set[int] = set()
+    for end, run in enumerate(runs):
+        began = {number: began.get(number, end) for number in _late(run) - named}
+        late = {number for number, start in began.items() if _is_lasting(runs[start : end + 1])}
+        if late:
+            named |= late
+            yield late, runs[max(began[number] for number in late) : end + 1]
+
+
+def _is_lasting(streak: list[Run]) -> bool:
+    paces = [next(iter(run.values())) for run in streak]
+    seconds = sum(pace.mean * pace.steps for pace in paces)
+    return len(streak) >= _FEWEST_RUNS and (seconds >= _LASTS_SECONDS or len(streak) >= _LASTS_RUNS)
 
 
 def _milliseconds(seconds: float) -> str:
@@ -58,8 +68,10 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _finding(group: Replicas, late: set[int], runs: list[Run]) -> Finding:
+    others = set(runs[0]).difference(late, *map(_late, runs)) or set(runs[0]) - late
+
     def typical(measure: Callable[[Pace], float], of_late: bool) -> float:
-        paces = (pace for run in runs for n, pace in run.items() if (n in late) == of_late)
+        paces = (run[number] for run in runs for number in (late if of_late else others))
         return statistics.median(map(measure, paces))
 
     def excess(measure: Callable[[Pace], float]) -> float:
@@ -72,10 +84,10 @@ def _finding(group: Replicas, late: set[int], runs: list[Run]) -> Finding:
         "CPU on its host (`nvidia-smi -q -d PERFORMANCE`)"
     )
     if excess(lambda pace: pace.loading) >= delay / 2:
-        own, others = (typical(lambda pace: pace.loading, side) for side in (True, False))
+        own, usual = (typical(lambda pace: pace.loading, side) for side in (True, False))
         where = (
             f"the time goes into data loading: {_milliseconds(own)} a step, against "
-            f"{_milliseconds(others)} on the others"
+            f"{_milliseconds(usual)} on the others"
         )
         fix = "give its DataLoader more workers, and check its disk, its cores and its shard"
     elif excess(lambda pace: pace.between) >= delay / 2:
@@ -91,7 +103,7 @@ def _finding(group: Replicas, late: set[int], runs: list[Run]) -> Finding:
         f"{_milliseconds(delay)} of each {_milliseconds(step)} step: "
         f"{min(1.0, delay / max(step, 1e-9)):.0%} of the job's time is lost",
         late,
-        words.locate(set(words.numbers(group.ranks)) - late, group.weights[0].site, "waits"),
+        words.locate(others, group.weights[0].site, "waits"),
         [where, f"measured from step {max(1, first.step - first.steps + 1)} to {last.step}"],
         fix,
     )
