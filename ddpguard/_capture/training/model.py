@@ -102,7 +102,7 @@ class Model:
         return True
 
     def after_backward(self, roots: Any) -> bool:
-        """Whether it ends in a reduction. Call it inside `Unobserved`, like `finish`."""
+        """Whether it ends in a reduction."""
         replica, before = self.replica, self._before
         is_reduced = replica.reductions != self.reductions
         gradients = self._gradients()
@@ -170,10 +170,11 @@ class Model:
             self._must_sample = self._is_suspect = False
             self._checks = 0
             moment = Sample(self.reductions, alone, self.step)
-            self._flush_losses()
-            self._sample_weights(moment)
-            self._sample_unowned(moment)
-            self._sample_batch(inputs, roots, moment)
+            with Unobserved():
+                self._flush_losses()
+                self._sample_weights(moment)
+                self._sample_unowned(moment)
+                self._sample_batch(inputs, roots, moment)
         elif self._is_suspect and self._checks < _EXTRA_CHECKS:
             self._is_suspect, self._checks = False, self._checks + 1
             self._check_finite()
@@ -187,7 +188,8 @@ class Model:
 
     @checks.WEIGHTS
     def _check_finite(self) -> None:
-        self._track.check_finite(self._tensors(), self.step, self._update)
+        with Unobserved():
+            self._track.check_finite(self._tensors(), self.step, self._update)
 
     def _choose_probed(self, tensors: list[Any]) -> None:
         """Small ones, since a view keeps its tensor's memory if the script replaces that."""

@@ -2,9 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, Callable
 
 from ddpguard._capture import torch_access
+
+_QUERIES = ("_len_torch_function_stack", "_len_torch_dispatch_stack", "_is_any_autocast_enabled")
+
+
+@functools.lru_cache(maxsize=None)
+def _queries() -> list[Callable[[], object]]:
+    native = torch_access.torch()._C
+    return [getattr(native, name, lambda: True) for name in _QUERIES]  # old torch cannot tell
+
+
+def may_be_active() -> bool:
+    """Whether a mode may be on. To ask is far quicker than to enter `Unobserved`."""
+    functions, dispatch, autocast = _queries()
+    return bool(functions() or dispatch() or autocast())
 
 
 class Unobserved:

@@ -4,34 +4,48 @@ from __future__ import annotations
 
 from typing import Any
 
-from ddpguard._capture import torch_access
-from ddpguard._capture.training import checks
+from ddpguard._capture.training import checks, modes
 from ddpguard._capture.training.model import Model
-from ddpguard._capture.training.modes import Unobserved
 from ddpguard._capture.training.state import State
 
 
 class Review:
     def __init__(self, state: State, roots: Any) -> None:
         self._state, self._roots = state, roots
-        self._models = (self._choose_models() if state.models else None) or []
+        self._models: list[Model] = []
+        self._must_hide = False
+        if state.models:
+            self._open()
 
     @checks.MODELS
-    def _choose_models(self) -> list[Model]:
-        with torch_access.torch()._C.DisableTorchFunction():
-            return [model for model in self._state.models.values() if model.before_backward()]
+    def _open(self) -> None:
+        self._must_hide = modes.may_be_active()
+        if self._must_hide:
+            with modes.Unobserved():
+                self._choose_models()
+        else:
+            self._choose_models()
+
+    def _choose_models(self) -> None:
+        self._models = [model for model in self._state.models.values() if model.before_backward()]
 
     def close(self) -> None:
         if self._state.samplers.open:
             self._state.follow_samplers()
         if self._models:
-            self._look_at_models()
+            self._close()
 
     @checks.MODELS
+    def _close(self) -> None:
+        if self._must_hide:
+            with modes.Unobserved():
+                self._look_at_models()
+        else:
+            self._look_at_models()
+
     def _look_at_models(self) -> None:
         state = self._state
-        with Unobserved():
-            state.assign_optimizers(self._models)
-            for model in self._models:
-                if model.after_backward(self._roots):
-                    state.time(model)
+        state.assign_optimizers(self._models)
+        for model in self._models:
+            if model.after_backward(self._roots):
+                state.time(model)
