@@ -38,9 +38,8 @@ def _begin(recorder: Recorder, roots: Any, is_nested: bool, frame: FrameType) ->
         return None
     armed: list[Armed] = []
     for replica in tuple(ddp.replicas.values()):
-        is_due = replica.armed and replica.recorder is recorder
-        if is_due and (first := replica.first_parameter()) is not None:
-            armed.append((replica, gradient_version(first)))
+        if replica.armed and replica.recorder is recorder:
+            armed.append((replica, gradient_version(replica.first_parameter())))
     if not armed:
         return None
     this = Pass(recorder, armed, frame)

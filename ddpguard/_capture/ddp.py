@@ -30,7 +30,9 @@ class Replica:
         parameters = torch_access.reduced_parameters(ddp) or list(ddp.module.named_parameters())
         self.ddp = weakref.ref(ddp)
         self.names = [name for name, _ in parameters]
-        self.parameters = [weakref.ref(parameter) for _, parameter in parameters]
+        self.parameters = [
+            torch_access.parameter_reference(ddp.module, *entry) for entry in parameters
+        ]
         self.first_parameter = self.parameters[0]
         self.device = parameters[0][1].device
         self.device_type: str = self.device.type

@@ -14,7 +14,7 @@ from ddpguard._capture import completion, group_names, sites, torch_access
 from ddpguard._capture.failsafe import CALLS
 from ddpguard._capture.guard import guard
 from ddpguard._capture.patching import by_name, patch, patch_everywhere
-from ddpguard._capture.recorder import Recorder, Stream, Ticket, encode
+from ddpguard._capture.recorder import Encoded, Recorder, Stream, Ticket, encode
 from ddpguard._ranks import fold
 from ddpguard._record import facts, view
 
@@ -22,6 +22,7 @@ _HOST_BLOCKING = ("gloo", "mpi")
 PRETEND_BACKENDS = ("fake", "threaded")
 _MOST_TAGS = 256
 _NEW_GROUP = encode(view.Signature(view.NEW_GROUP))
+_SPLIT_GROUP = encode(view.Signature("split_group"))
 
 backend_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _asked_timeouts: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
@@ -143,12 +144,16 @@ def note_earlier_calls() -> None:
 
 
 def _begin_creation(
-    recorder: Recorder, channel: facts.Channel, frame: FrameType, flags: int = 0
+    recorder: Recorder,
+    channel: facts.Channel,
+    frame: FrameType,
+    call: Encoded = _NEW_GROUP,
+    flags: int = 0,
 ) -> Ticket | None:
     stream = recorder.stream(channel)
     if stream is None:
         return None
-    return recorder.begin(stream, _NEW_GROUP, recorder.site(frame), 0, flags, id(frame))
+    return recorder.begin(stream, call, recorder.site(frame), 0, flags, id(frame))
 
 
 def _creation_channel(name: str, ranks: list[int], limit: Any, backend: Any = "") -> facts.Channel:
@@ -244,7 +249,7 @@ def _before_split(arguments: dict[str, Any], frame: FrameType) -> Ticket | None:
         return None
     channel = _creation_channel(f"split of {state.name}", state.ranks, None, state.backend)
     # Only NCCL needs every rank of the parent, so this wait proves nothing.
-    return _begin_creation(recorder, channel, frame, view.BOUNDED)
+    return _begin_creation(recorder, channel, frame, _SPLIT_GROUP, view.BOUNDED)
 
 
 @CALLS

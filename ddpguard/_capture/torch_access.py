@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
+import weakref
 from types import FrameType
 from typing import Any, Callable, Iterator
 
@@ -197,7 +198,7 @@ autograd = Autograd()
 
 
 def gradient_version(parameter: Any) -> tuple[int, int] | None:
-    gradient = parameter.grad
+    gradient = None if parameter is None else parameter.grad
     return None if gradient is None else (id(gradient), gradient._version)
 
 
@@ -206,6 +207,27 @@ def reduced_parameters(ddp: Any) -> list[tuple[str, Any]]:
     named = ddp.module.named_parameters()
     ignored = ddp.parameters_to_ignore
     return [(name, value) for name, value in named if value.requires_grad and name not in ignored]
+
+
+def parameter_reference(root: Any, path: str, parameter: Any) -> Callable[[], Any]:
+    """Return a function that gives the parameter, or None once its module no longer holds it.
+
+    `torch.utils.swap_tensors`, which loading and conversion may use, refuses a tensor that has a
+    weak reference. So this goes through the module.
+    """
+    modules, _, name = path.rpartition(".")
+    for part in modules.split(".") if modules else ():
+        root = root._modules.get(part, root)
+    if root._parameters.get(name) is not parameter:  # the module names its parameters by itself
+        return weakref.ref(parameter)
+    owner, identity = weakref.ref(root), id(parameter)
+
+    def find() -> Any:
+        module = owner()
+        found = None if module is None else module._parameters.get(name)
+        return found if id(found) == identity else None
+
+    return find
 
 
 def ignored_by_ddp(module: Any) -> set[str]:
@@ -278,10 +300,6 @@ def is_dense(tensor: Any) -> bool:
 def is_whole_parameter(value: Any) -> bool:
     marks = ("_is_flat_param", "_fsdp_flattened", "_ddp_ignored", "tensor_model_parallel")
     return is_readable(value) and not any(getattr(value, mark, False) for mark in marks)
-
-
-def is_built(module: Any) -> bool:
-    return "_modules" in object.__getattribute__(module, "__dict__")
 
 
 def has_python_comm_hook(ddp: Any) -> bool:

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 import warnings
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -52,6 +53,7 @@ assert os.path.basename(caught[-1].filename) == "train.py", caught[-1].filename
 model, optimizer = build()
 step(model, optimizer)
 dist.barrier()
+assert not any(map(weakref.getweakrefs, model.parameters()))  # or `swap_tensors` refuses them
 time.sleep(1)  # the guard's thread looks at the others
 assert threading.enumerate() == [threading.current_thread()]
 result(weight.grad, *model.parameters())
