@@ -1,4 +1,4 @@
-"""Splits a group after one that only rank 0 belongs to, which changes torch's name for it there."""
+"""Splits the default group. One rank is absent from that, or else disagrees on the new group."""
 
 import time
 
@@ -7,7 +7,6 @@ import torch.distributed as dist
 from support.prelude import result, start, variant
 
 rank = start("cpu:gloo")
-dist.new_group([0])
 dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
 torch.accelerator.is_available = lambda: True  # torch splits only on an accelerator
 torch.accelerator.current_accelerator = lambda: torch.device("cpu")
