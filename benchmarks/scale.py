@@ -14,11 +14,11 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.records import BARRIER, NOW, Rank, channel, site, verdicts
 
-from ddpguard._exchange import summary
-from ddpguard._exchange.leader import Leader
-from ddpguard._exchange.link import Address, period_for, slot_key
-from ddpguard._present.text import render
-from ddpguard._record import view
+from ddpguard._model import view
+from ddpguard._monitor.cluster import summary
+from ddpguard._monitor.cluster.leader import Leader
+from ddpguard._monitor.cluster.link import Address, period_for, slot_key
+from ddpguard._outputs.text import render
 
 TENSOR, PIPELINE, HOSTS = 8, 8, 2048
 SERVER = (
@@ -99,7 +99,7 @@ def store_load():
         processes = psutil.Process(server.pid), psutil.Process()
         before = [sum(process.cpu_times()[:2]) for process in processes]
         for turn in range(5):
-            value = summary.seal(summary.Summary(turn + 1, NOW, packed))
+            value = summary.encode_value(summary.Summary(turn + 1, NOW, packed))
             for slot, host in enumerate(hosts, 1):
                 time.sleep(max(0, began + (turn + slot / HOSTS) * period - time.monotonic()))
                 host.set(slot_key(leader.job, slot), value)

@@ -1,7 +1,7 @@
 """Takes the guard's hooks out of a running rank, and puts them back. Import it before `install`."""
 
-from ddpguard._capture import patching
-from ddpguard._capture.guard import guard
+from ddpguard._capture.core import patching
+from ddpguard._capture.core.state import guard
 
 _patch, _patches = patching.patch, []
 

@@ -4,8 +4,8 @@ The names in `__all__` are the whole public API. Importing this package does not
 """
 
 from ddpguard._api import assert_same, init_process_group, install, on_finding, section
-from ddpguard._errors import DDPGuardError, FindingError, SettingsError
-from ddpguard._finding import Finding, Location
+from ddpguard._model.errors import DDPGuardError, FindingError, SettingsError
+from ddpguard._model.finding import Finding, Location
 from ddpguard._version import VERSION as __version__
 
 __all__ = [

@@ -6,8 +6,8 @@ import contextlib
 from datetime import timedelta
 from typing import Any, Callable, Iterator
 
-from ddpguard import _settings
-from ddpguard._finding import Finding
+from ddpguard._model import settings
+from ddpguard._model.finding import Finding
 
 
 def install(**settings: Any) -> None:
@@ -18,10 +18,10 @@ def install(**settings: Any) -> None:
     Raises:
         SettingsError: a keyword or a `DDPGUARD_*` variable is wrong.
     """
-    from ddpguard._capture import hooks
+    from ddpguard._capture import install as capture
     from ddpguard.integrations import _frameworks
 
-    hooks.install(settings)
+    capture.install(settings)
     _frameworks.follow()
 
 
@@ -49,13 +49,13 @@ def section(
     The limits hold for waits in which this rank is the late one or a waiter. They cannot extend
     the process group's own timeout.
     """
-    from ddpguard._capture.guard import guard
-    from ddpguard._record.facts import Section
+    from ddpguard._capture.core.state import guard
+    from ddpguard._model.facts import Section
 
     entry = Section(
         str(name),
-        None if timeout is None else _settings.parse("timeout", timeout),
-        None if warn_after is None else _settings.parse("warn_after", warn_after),
+        None if timeout is None else settings.parse("timeout", timeout),
+        None if warn_after is None else settings.parse("warn_after", warn_after),
     )
     guard.enter_section(entry)
     try:
@@ -73,7 +73,7 @@ def assert_same(**values: object) -> None:
     """
     import torch  # noqa: F401 - values are told apart by torch's types
 
-    from ddpguard._capture.guard import guard
+    from ddpguard._capture.core.state import guard
     from ddpguard._capture.training import hooks
 
     if not values:
@@ -89,7 +89,7 @@ def on_finding(callback: Callable[[Finding], object]) -> Callable[[Finding], obj
     It runs in a background thread while the main thread may be blocked, so it must not use the
     process group. A stop waits up to 30 s for it. Returns `callback`, for use as a decorator.
     """
-    from ddpguard._capture.guard import guard
+    from ddpguard._capture.core.state import guard
 
     if not callable(callback):
         raise TypeError(f"on_finding needs a function, not {callback!r}")

@@ -6,8 +6,8 @@ import importlib
 from types import ModuleType
 from typing import Callable
 
-from ddpguard._capture.failsafe import Check
-from ddpguard._capture.guard import guard
+from ddpguard._capture.core.failsafe import Check
+from ddpguard._capture.core.state import guard
 from ddpguard._imports import when_imported
 
 _FOLLOWERS = {

@@ -5,10 +5,10 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from ddpguard._capture import context
-from ddpguard._capture.failsafe import Check
-from ddpguard._capture.patching import before, patch
-from ddpguard._record.facts import LoopEnd
+from ddpguard._capture.core import labels
+from ddpguard._capture.core.failsafe import Check
+from ddpguard._capture.core.patching import before, patch
+from ddpguard._model.facts import LoopEnd
 
 _EVERYWHERE = "call it on every process, outside `if accelerator.is_main_process`"
 _PAD = "pad first: tensor = accelerator.pad_across_processes(tensor, dim=...)"
@@ -35,7 +35,7 @@ _ADAPTER = Check("the adapter for Accelerate and transformers")
 
 @_ADAPTER
 def _before_epoch(_: Any, epoch: Any = None) -> None:
-    context.set_epoch(epoch)
+    labels.set_epoch(epoch)
 
 
 def follow_accelerate(loaders: ModuleType) -> None:
@@ -45,7 +45,7 @@ def follow_accelerate(loaders: ModuleType) -> None:
             f"{_EVERYWHERE}; only the main process writes anyway" if "save" in name else _EVERYWHERE
         )
         size_fix = _PAD if name in ("gather", "gather_for_metrics") else ""
-        context.name_calls(f"{files}:{name}", context.always(name, fix, size_fix))
+        labels.name_calls(f"{files}:{name}", labels.always(name, fix, size_fix))
     for name in ("DataLoaderShard", "DataLoaderDispatcher"):
         patch(getattr(loaders, name, object), "set_epoch", before(_before_epoch))
 
@@ -53,16 +53,16 @@ def follow_accelerate(loaders: ModuleType) -> None:
 @_ADAPTER
 def _before_event(_: Any, event: str, __: Any, state: Any, control: Any, **___: Any) -> None:
     if event == "on_step_begin":
-        context.set_progress(state.global_step + 1, int(state.epoch or 0))
+        labels.set_progress(state.global_step + 1, int(state.epoch or 0))
     is_early = control.should_training_stop and state.global_step < state.max_steps
-    context.set_loop_end(_STOPPED if is_early else None)
+    labels.set_loop_end(_STOPPED if is_early else None)
 
 
 def follow_transformers(callbacks: ModuleType) -> None:
-    context.name_hooks(r"transformers/trainer_callback\.py:call_event")
+    labels.name_hooks(r"transformers/trainer_callback\.py:call_event")
     for name in ("evaluate", "predict", "save_model"):
-        role = context.always(
+        role = labels.always(
             f"trainer.{name}", "call it on every rank, outside `is_world_process_zero`", _PAD
         )
-        context.name_calls(rf"transformers/trainer\.py:{name}", role)
+        labels.name_calls(rf"transformers/trainer\.py:{name}", role)
     patch(callbacks.CallbackHandler, "call_event", before(_before_event))

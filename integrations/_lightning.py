@@ -7,10 +7,10 @@ import weakref
 from types import FrameType, ModuleType
 from typing import Any
 
-from ddpguard._capture import context, sites
-from ddpguard._capture.failsafe import Check
-from ddpguard._capture.patching import before, patch
-from ddpguard._record.facts import Frame, LoopEnd, Role
+from ddpguard._capture.core import callsites, labels
+from ddpguard._capture.core.failsafe import Check
+from ddpguard._capture.core.patching import before, patch
+from ddpguard._model.facts import Frame, FrameworkLabel, LoopEnd
 
 _LOG_FIX = "log it on every rank; or on one, with rank_zero_only=True and without sync_dist"
 _METRIC_FIX = (
@@ -41,18 +41,18 @@ _metric_names: dict[int, tuple[weakref.ref[Any], str]] = {}
 _ADAPTER = Check("the adapter for Lightning")
 
 
-def _logged(frame: FrameType) -> Role:
+def _logged(frame: FrameType) -> FrameworkLabel:
     result = frame.f_locals["self"]
     name = result.meta.name
     origin = _logged_at.get(name, ()) if frame.f_code.co_name == "compute" else ()
     if not result.is_tensor:
-        return Role(
+        return FrameworkLabel(
             f"self.log({name!r}, {type(result.value).__name__})", _METRIC_FIX, origin=origin
         )
-    return Role(f"self.log({name!r}, sync_dist=True)", _LOG_FIX, origin=origin)
+    return FrameworkLabel(f"self.log({name!r}, sync_dist=True)", _LOG_FIX, origin=origin)
 
 
-def _computed(frame: FrameType) -> Role:
+def _computed(frame: FrameType) -> FrameworkLabel:
     metric = frame.f_locals["self"]
     known, name = _metric_names.get(id(metric), (None, ""))
     if known is None or known() is not metric:
@@ -61,40 +61,44 @@ def _computed(frame: FrameType) -> Role:
         name = f"{attribute}.compute() of {kind}" if attribute else f"{kind}.compute()"
         if len(_metric_names) < 1000:
             _metric_names[id(metric)] = weakref.ref(metric), name
-    return Role(name, _METRIC_FIX)
+    return FrameworkLabel(name, _METRIC_FIX)
 
 
-def _monitoring(frame: FrameType) -> Role:
+def _monitoring(frame: FrameType) -> FrameworkLabel:
     callback = frame.f_locals["self"]
     name, monitor = type(callback).__name__, callback.monitor
-    return Role(f"{name}(monitor={monitor!r})", _MONITOR_FIX) if monitor else Role(name)
+    return (
+        FrameworkLabel(f"{name}(monitor={monitor!r})", _MONITOR_FIX)
+        if monitor
+        else FrameworkLabel(name)
+    )
 
 
 @_ADAPTER
 def _before_log(_: Any, fx: str = "", name: str = "", *__: Any, **options: Any) -> None:
     if name not in _logged_at and len(_logged_at) < 1000:
-        _logged_at[name] = tuple(frame for frame in sites.here().frames if frame.user)[:1]
+        _logged_at[name] = tuple(frame for frame in callsites.here().frames if frame.user)[:1]
     if options.get("sync_dist") and not options.get("rank_zero_only") and name not in _synced:
         _synced.add(name)
-        context.set_roster(_SYNCED, _synced, _LOG_FIX)
+        labels.set_names(_SYNCED, _synced, _LOG_FIX)
 
 
 @_ADAPTER
 def _note_progress(trainer: Any, hook: str, has_run: bool) -> None:
     loop = trainer.fit_loop.epoch_loop
     if hook == "on_train_batch_start" and not has_run:
-        context.set_progress(loop.total_batch_idx + 1, trainer.current_epoch)
+        labels.set_progress(loop.total_batch_idx + 1, trainer.current_epoch)
     elif hook in ("on_validation_batch_start", "on_test_batch_start", "on_predict_batch_start"):
         if trainer.state.fn != "fit" and not has_run:
-            context.set_progress(trainer._active_loop.batch_progress.total.ready, -1)
+            labels.set_progress(trainer._active_loop.batch_progress.total.ready, -1)
     elif hook == "setup" and trainer.lightning_module is not None:
         _modules.add(trainer.lightning_module)
     if hook in ("setup", "on_train_epoch_start", "on_train_batch_start"):
-        context.set_loop_end(_STOPPED if trainer.should_stop and hook != "setup" else None)
+        labels.set_loop_end(_STOPPED if trainer.should_stop and hook != "setup" else None)
     elif trainer.should_stop:
-        context.set_loop_end(_STOPPED)
+        labels.set_loop_end(_STOPPED)
     elif hook == "on_train_batch_end" and trainer.is_last_batch:
-        context.set_loop_end(_RAN_OUT)
+        labels.set_loop_end(_RAN_OUT)
 
 
 def _wrap_dispatcher(original: Any) -> Any:
@@ -110,22 +114,22 @@ def _wrap_dispatcher(original: Any) -> Any:
 def follow_trainer(module: ModuleType) -> None:
     package = module.__name__.rsplit(".", 2)[0]
     path = package.replace(".", "/")
-    context.name_hooks(rf"{path}/trainer/call\.py:_call_\w+_hooks?")
-    context.name_calls(
+    labels.name_hooks(rf"{path}/trainer/call\.py:_call_\w+_hooks?")
+    labels.name_calls(
         rf"{path}/trainer/connectors/logger_connector/result\.py:(update|compute)",
         _logged,
         over_callers=True,
     )
-    context.name_calls(
+    labels.name_calls(
         rf"{path}/trainer/trainer\.py:save_checkpoint",
-        context.always("trainer.save_checkpoint", _SAVE_FIX),
+        labels.always("trainer.save_checkpoint", _SAVE_FIX),
     )
-    context.name_calls(
+    labels.name_calls(
         rf"{path}/callbacks/(model_checkpoint|early_stopping)\.py:on_\w+", _monitoring
     )
     padding = "pad the tensor to one shape on all ranks"
-    context.name_calls(
-        rf"{path}/core/module\.py:all_gather", context.always("self.all_gather", size_fix=padding)
+    labels.name_calls(
+        rf"{path}/core/module\.py:all_gather", labels.always("self.all_gather", size_fix=padding)
     )
     if not hasattr(getattr(module, "call", None), "_call_callback_hooks"):  # Lightning 1
         return
@@ -140,8 +144,8 @@ def follow_fabric(module: ModuleType) -> None:
     path = module.__name__.replace(".", "/")
     everywhere = "call it on every rank, outside `if fabric.is_global_zero`"
     for method in ("save", "load", "barrier", "broadcast", "all_gather", "all_reduce"):
-        context.name_calls(rf"{path}\.py:{method}", context.always(f"fabric.{method}", everywhere))
+        labels.name_calls(rf"{path}\.py:{method}", labels.always(f"fabric.{method}", everywhere))
 
 
 def follow_metrics(_: ModuleType) -> None:
-    context.name_calls(r"torchmetrics/metric\.py:sync", _computed)
+    labels.name_calls(r"torchmetrics/metric\.py:sync", _computed)

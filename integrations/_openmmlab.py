@@ -5,9 +5,9 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from ddpguard._capture import context
-from ddpguard._capture.failsafe import Check
-from ddpguard._capture.patching import before, patch
+from ddpguard._capture.core import labels
+from ddpguard._capture.core.failsafe import Check
+from ddpguard._capture.core.patching import before, patch
 
 _LOSS_FIX = "return the same loss keys on every rank; without targets, use `prediction.sum() * 0`"
 _BRANCH_FIX = (
@@ -20,18 +20,18 @@ _ADAPTER = Check("the adapter for mmengine")
 @_ADAPTER
 def _before_hook(runner: Any, fn_name: str = "", **_: Any) -> None:
     if fn_name == "before_train_iter":
-        context.set_progress(runner.iter + 1, runner.epoch)
+        labels.set_progress(runner.iter + 1, runner.epoch)
 
 
 @_ADAPTER
 def _before_parsing(_: Any, losses: Any = None) -> None:
     if isinstance(losses, dict):
-        context.set_roster("loss key", losses, _LOSS_FIX, warns=True)
+        labels.set_names("loss key", losses, _LOSS_FIX, warns=True)
 
 
 def follow_runner(module: ModuleType) -> None:
-    context.name_hooks(r"mmengine/runner/runner\.py:call_hook")
-    context.name_calls(":reduce_mean", context.always("reduce_mean", _BRANCH_FIX))
+    labels.name_hooks(r"mmengine/runner/runner\.py:call_hook")
+    labels.name_calls(":reduce_mean", labels.always("reduce_mean", _BRANCH_FIX))
     patch(module.Runner, "call_hook", before(_before_hook))
 
 

@@ -6,7 +6,7 @@ import weakref
 from typing import Any
 
 import ddpguard
-from ddpguard._present.text import render
+from ddpguard._outputs.text import render
 from ddpguard.integrations._frameworks import require
 
 __all__ = ["DDPGuardCallback"]

@@ -19,9 +19,9 @@ from ddpguard._explain.clue import ranks_of
 from ddpguard._explain.job import Job, assemble
 from ddpguard._explain.scanner import Scanner
 from ddpguard._explain.source import LogError
-from ddpguard._finding import CODES
-from ddpguard._present import text
-from ddpguard._present.report import SCHEMA
+from ddpguard._model.finding import CODES
+from ddpguard._outputs import text
+from ddpguard._report.render.report import SCHEMA
 
 _STDIN = "-"
 _QUIET_SECONDS = 1.0

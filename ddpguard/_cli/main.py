@@ -8,9 +8,10 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from ddpguard import _settings
-from ddpguard._errors import DDPGuardError
-from ddpguard._present.text import plain
+from ddpguard._linux import own_processes
+from ddpguard._model import settings
+from ddpguard._model.errors import DDPGuardError
+from ddpguard._outputs.text import plain
 from ddpguard._version import VERSION
 
 USAGE_ERROR = 2
@@ -94,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
 def _flags(arguments: argparse.Namespace) -> dict[str, Any]:
     names = ("dir", "warn_after", "timeout", "strict", "on_error", "ignore", "log_format")
     return {
-        name: _settings.parse(name, value, f"--{name.replace('_', '-')}")
+        name: settings.parse(name, value, f"--{name.replace('_', '-')}")
         for name in names
         if (value := getattr(arguments, name)) is not None
     }
@@ -115,10 +116,10 @@ def _dispatch(arguments: argparse.Namespace) -> int:
 
         return patch.main(arguments.files, arguments.write, arguments.revert, arguments.guard_only)
     if arguments.action == "doctor":
-        from ddpguard._doctor import doctor
+        from ddpguard._cli.doctor import command as doctor
 
         return doctor.main(
-            arguments.json, _settings.parse("warn_after", arguments.timeout, "--timeout")
+            arguments.json, settings.parse("warn_after", arguments.timeout, "--timeout")
         )
     if arguments.action == "explain":
         from ddpguard._cli import explain
@@ -133,10 +134,30 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     return report.main(arguments.folders, arguments.json, arguments.html, arguments.markdown)
 
 
+def _run_hidden(name: str, arguments: list[str]) -> None:
+    """Run one of the commands that the guard starts for itself."""
+    if name == own_processes.MONITOR:
+        from ddpguard._monitor import loop
+
+        loop.main(*arguments)
+    elif name == own_processes.WRITE_PAGE:
+        from ddpguard._monitor import report_writer
+
+        report_writer.main(*arguments)
+    else:
+        from ddpguard._cli.doctor import exercise
+
+        exercise.main(arguments[0], arguments[1], float(arguments[2]))
+
+
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as Python does for stderr
-    arguments = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    if words[:1] and words[0] in own_processes.HIDDEN_COMMANDS:
+        _run_hidden(words[0], words[1:])
+        return 0
+    arguments = _parser().parse_args(words)
     try:
         status = _dispatch(arguments)
         sys.stdout.flush()

@@ -10,7 +10,7 @@ import sys
 import tempfile
 
 from ddpguard._cli import rewriting
-from ddpguard._present.text import plain
+from ddpguard._outputs.text import plain
 
 
 def _say(path: str, message: str) -> None:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import time
 
-from ddpguard._errors import RunFolderError
-from ddpguard._finding import ERROR, Finding
-from ddpguard._monitor.scribe import Scribe
-from ddpguard._present.log import Log
-from ddpguard._record import events, folders, live, processes, sidecar, supervision
+from ddpguard._linux import processes
+from ddpguard._model.errors import RunFolderError
+from ddpguard._model.facts import Process
+from ddpguard._model.finding import ERROR, Finding
+from ddpguard._monitor.report_writer import ReportWriter
+from ddpguard._outputs.log import Log
+from ddpguard._record import events, folders, live, monitor_launch, supervision
 from ddpguard._record.copier import Copier
-from ddpguard._record.facts import Process
-from ddpguard._record.reader import RecordReader, record_stems
+from ddpguard._record.reader import RecordReader, record_prefixes
 
 _LAUNCHER_NOISE_LASTS = 8.0
 
@@ -20,7 +21,7 @@ _LAUNCHER_NOISE_LASTS = 8.0
 class Relay:
     def __init__(self, supervisor: supervision.Supervisor, log: Log) -> None:
         self._supervisor, self._log = supervisor, log
-        self._scribe = Scribe(log)
+        self._report_writer = ReportWriter(log)
         self._readers: dict[str, events.EventReader] = {}
         self._held: list[tuple[Finding, str, float]] = []
         self._last_verdict: tuple[Finding, str] | None = None
@@ -45,15 +46,15 @@ class Relay:
         return bool(own) and own[-1] in self._failed
 
     def monitors_have_ended(self) -> bool:
-        return not any(map(sidecar.is_running, self._readers))
+        return not any(map(monitor_launch.is_running, self._readers))
 
     def living_ranks(self) -> list[Process]:
         """With one `ddpguard run` for each task, these may be another supervisor's."""
         found = []
         for attempt in self.attempts[-1:]:
             with contextlib.suppress(OSError, RunFolderError):
-                for stem in record_stems(attempt):
-                    with contextlib.closing(RecordReader(stem)) as reader:
+                for prefix in record_prefixes(attempt):
+                    with contextlib.closing(RecordReader(prefix)) as reader:
                         found.append(reader.identity.process)
         return list(filter(processes.is_alive, found))
 
@@ -87,7 +88,7 @@ class Relay:
             finding, report, _ = self._held.pop(0)
             self._log.finding(finding, report)
         for attempt in self._failed & self._printed:
-            self._scribe.note_error(live.copy_of(attempt))
+            self._report_writer.note_error(live.copy_of(attempt))
 
     def _handle(self, attempt: str, event: events.Event) -> None:
         finding, report = event.finding, live.run_folder_of(attempt)
@@ -125,9 +126,9 @@ class Relay:
             self._log.finding(finding, report)
         # The verdict never waits for the page.
         for attempt in printed:
-            if sidecar.was_killed(attempt):
+            if monitor_launch.was_killed(attempt):
                 Copier(attempt).flush()
         named = {live.run_folder_of(attempt) for attempt in self._failed}
         for run, attempt in {live.run_folder_of(attempt): attempt for attempt in printed}.items():
             if run and (has_failed or run in named):
-                self._scribe.finish(live.copy_of(attempt), is_named=run in named)
+                self._report_writer.finish(live.copy_of(attempt), is_named=run in named)

@@ -6,12 +6,12 @@ import os
 import sys
 from typing import Sequence
 
-from ddpguard._errors import DDPGuardError
-from ddpguard._present import markdown as as_markdown
-from ddpguard._present import report as present
-from ddpguard._present.anonymous import Anonymiser
-from ddpguard._present.text import plain, wants_colour
-from ddpguard._survey import hosts, pictures, run
+from ddpguard._model.errors import DDPGuardError
+from ddpguard._outputs.text import plain, wants_colour
+from ddpguard._report.build import hosts, pictures, run
+from ddpguard._report.render import markdown as as_markdown
+from ddpguard._report.render import report as present
+from ddpguard._report.render.anonymous import Anonymiser
 
 
 def build(paths: Sequence[str] = ()) -> present.Report:
@@ -25,7 +25,7 @@ def main(
         raise DDPGuardError("--html needs the name of a file")
     surveyed = run.load(paths)
     if html is not None:
-        from ddpguard._survey import saving  # only the page needs jinja2
+        from ddpguard._report import saving  # only the page needs jinja2
 
         saving.write_page(surveyed, html)
         print(f"ddpguard: wrote {plain(html)}", file=sys.stderr)

@@ -13,14 +13,16 @@ import tempfile
 import time
 from typing import Any
 
-from ddpguard import _background, _boot, _settings, _stdio
+from ddpguard import _boot
 from ddpguard._cli.relay import Relay
-from ddpguard._errors import DDPGuardError
+from ddpguard._linux import background, own_processes, processes, stdio
+from ddpguard._model import settings
+from ddpguard._model.errors import DDPGuardError
+from ddpguard._model.facts import Process
 from ddpguard._monitor import stopping
-from ddpguard._present.log import Log
-from ddpguard._present.text import plain
-from ddpguard._record import codec, folders, processes, supervision
-from ddpguard._record.facts import Process
+from ddpguard._outputs.log import Log
+from ddpguard._outputs.text import plain
+from ddpguard._record import codec, folders, supervision
 
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _FORWARDED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2}
@@ -32,18 +34,18 @@ _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
 def run(command: list[str], flags: dict[str, Any]) -> int:
-    settings = _settings.resolve(flags, os.environ)
+    chosen = settings.resolve(flags, os.environ)
     if shutil.which(command[0]) is None:
         exists = os.path.exists(command[0])
         hint = f"; try `python {command[0]}`" if command[0].endswith(".py") else ""
         problem = "is not an executable command" if exists else "was not found"
         print(f"ddpguard: {plain(f'{command[0]} {problem}{hint}')}", file=sys.stderr)
         return _NOT_EXECUTABLE if exists else _NOT_FOUND
-    if settings.disable:
+    if chosen.disable:
         os.execvp(command[0], command)
-    _stdio.reserve_closed_streams()
-    log = Log(settings.log_format)
-    for message in _settings.misspelt_variables(os.environ):
+    stdio.reserve_closed_streams()
+    log = Log(chosen.log_format)
+    for message in settings.misspelt_variables(os.environ):
         log.message("note", message)
     try:
         process = processes.current()
@@ -55,15 +57,15 @@ def run(command: list[str], flags: dict[str, Any]) -> int:
     with contextlib.suppress(FileNotFoundError), inbox:
         root = folders.default_root()
         supervisor = supervision.Supervisor(process, sys.executable, root, inbox.name)
-        values = {**flags, "dir": settings.dir} if settings.dir else flags
+        values = {**flags, "dir": chosen.dir} if chosen.dir else flags
         relay = Relay(supervisor, log)
         status = _supervise(
-            command, _environment(supervisor, values), relay, settings.on_error == "stop"
+            command, _environment(supervisor, values), relay, chosen.on_error == "stop"
         )
     if not relay.attempts:  # or `report` would show an earlier run
-        _background.call_with_timeout(
+        background.call_with_timeout(
             lambda: folders.new_attempt(
-                settings.dir or folders.new_run_folder(root), folders.describe_attempt()
+                chosen.dir or folders.new_run_folder(root), folders.describe_attempt()
             ),
             folders.STALLED_AFTER,
         )
@@ -74,7 +76,7 @@ def _environment(supervisor: supervision.Supervisor, values: dict[str, Any]) -> 
     paths = [os.path.dirname(os.path.abspath(_boot.__file__)), os.environ.get("PYTHONPATH", "")]
     return {
         **os.environ,
-        **_settings.to_variables(values),
+        **settings.to_variables(values),
         supervision.VARIABLE: os.fsdecode(codec.dumps(supervisor)),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }
@@ -151,7 +153,9 @@ def _see_out(relay: Relay, must_end: bool, is_interrupted: bool) -> None:
 
 
 def _left_behind() -> list[Process]:
-    return [p for p in stopping.descendants([processes.current()]) if not _is_monitor(p.pid)]
+    return [
+        p for p in stopping.descendants([processes.current()]) if not own_processes.is_own(p.pid)
+    ]
 
 
 def _let_orphans_finish() -> None:
@@ -169,9 +173,3 @@ def _let_orphans_finish() -> None:
         told |= orphans
         if not orphans or signal.sigtimedwait(_ENDING, 0.2) is not None:
             return
-
-
-def _is_monitor(pid: int) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
-        return b"ddpguard._monitor" in file.read()
-    return False

@@ -10,10 +10,10 @@ from typing import Iterator
 from rich.console import Console
 from rich.live import Live
 
-from ddpguard._present import status as present
-from ddpguard._present.picture import Overview
-from ddpguard._present.text import wants_colour
-from ddpguard._survey import attempts, glance
+from ddpguard._outputs.text import wants_colour
+from ddpguard._report.build import attempts, live_status
+from ddpguard._report.render import status as present
+from ddpguard._report.render.picture import Overview
 
 _REFRESH_EVERY, _SHARE_OF_A_CORE = 1.0, 0.1
 _MOST_ROWS, _WIDTH_OF_A_PIPE = 64, 10_000
@@ -38,7 +38,7 @@ def main(folder: str | None, watch: bool, stacks: bool) -> int:
 def _overviews(run_folders: list[str], watch: bool, stacks: bool) -> Iterator[Overview]:
     while True:
         began = time.process_time()
-        seen = glance.take(run_folders, _MOST_ROWS, stacks)
+        seen = live_status.take(run_folders, _MOST_ROWS, stacks)
         yield seen.overview
         if seen.is_over or not watch:
             return

@@ -7,29 +7,28 @@ import enum
 import itertools
 from typing import Callable, Iterable, Iterator, NamedTuple
 
-from ddpguard._diagnose import (
+from ddpguard._diagnose.analysis import endings, recovery
+from ddpguard._diagnose.analysis.recovery import Outlook
+from ddpguard._diagnose.analysis.waits import Waits
+from ddpguard._diagnose.rules import (
+    dead_ranks,
     deadlock,
-    departures,
     devices,
-    endings,
+    early_exits,
     groups,
     hosts,
-    losses,
     mismatch,
     models,
-    recovery,
+    name_sets,
     rendezvous,
-    rosters,
     stalls,
 )
-from ddpguard._diagnose.recovery import Outlook
-from ddpguard._diagnose.silent import claims
-from ddpguard._diagnose.silent import rules as silent
+from ddpguard._diagnose.rules.silent import assert_same
+from ddpguard._diagnose.rules.silent import rules as silent
 from ddpguard._diagnose.verdict import Verdict, as_warning
-from ddpguard._diagnose.waits import Waits
-from ddpguard._finding import ERROR, LATENESS_CODES, Finding
-from ddpguard._record import facts, view
-from ddpguard._record.view import Job
+from ddpguard._model import facts, view
+from ddpguard._model.finding import ERROR, LATENESS_CODES, Finding
+from ddpguard._model.view import Job
 
 OnFault = Callable[[str, Exception], None]
 
@@ -71,22 +70,22 @@ def _late_ranks(waits: Waits) -> Iterable[Verdict]:
 RULES = [
     Rule("the check of init_process_group", Stage.ALWAYS, rendezvous.errors),
     Rule("the check of the choice of GPUs", Stage.ALWAYS, devices.errors),
-    Rule("the comparison for assert_same", Stage.ALWAYS, _of_job(claims.verdicts)),
+    Rule("the comparison for assert_same", Stage.ALWAYS, _of_job(assert_same.verdicts)),
     Rule("the comparison of models", Stage.ALWAYS, _of_job(models.verdicts)),
     Rule("the comparison of groups", Stage.ALWAYS, _of_job(groups.verdicts)),
     Rule("the comparison of calls", Stage.CAUSE, _of_job(mismatch.verdicts)),
     Rule("the comparison of earlier calls", Stage.CAUSE, _of_job(mismatch.lost_verdicts)),
     Rule("the check for a set-up that timed out", Stage.CAUSE, _of_job(rendezvous.timed_out)),
-    Rule("the check for ranks that raised or died", Stage.CAUSE, losses.primary),
-    Rule("the check for ranks that left early", Stage.CAUSE, departures.verdicts),
+    Rule("the check for ranks that raised or died", Stage.CAUSE, dead_ranks.primary),
+    Rule("the check for ranks that left early", Stage.CAUSE, early_exits.verdicts),
     Rule("the check for lost hosts", Stage.EFFECT, hosts.errors),
     Rule("the check for deadlocks that timed out", Stage.EFFECT, deadlock.timed_out),
     Rule("the check for calls that timed out", Stage.EFFECT, stalls.timed_out),
-    Rule("the check for unexplained failures", Stage.EFFECT, losses.leftover),
+    Rule("the check for unexplained failures", Stage.EFFECT, dead_ranks.leftover),
     Rule("the check for deadlocks", Stage.CAUSE, deadlock.verdicts),
     Rule("the check for a slow set-up", Stage.LATENESS, _of_job(rendezvous.lateness)),
     Rule("the check for late ranks", Stage.LATENESS, _late_ranks),
-    Rule("the comparison of loss keys", Stage.HEALTHY, _of_job(rosters.warnings)),
+    Rule("the comparison of loss keys", Stage.HEALTHY, _of_job(name_sets.warnings)),
     *(Rule(name, Stage.HEALTHY, _warning(find)) for name, find in silent.RULES.items()),
     Rule("the check of GPUs and shared memory", Stage.ANY_JOB, _of_job(devices.warnings)),
     Rule("the check of groups' timeouts", Stage.ANY_JOB, _of_job(groups.timeout_warnings)),
@@ -105,7 +104,7 @@ class _Diagnosis:
         self._is_interrupted = self._has_open_fault = False
         self._has_cause = recovery.has_regrouped(job)
         with self._isolated("the check for an interrupted job"):
-            is_stranded = losses.has_stranded_ranks(self._waits)
+            is_stranded = dead_ranks.has_stranded_ranks(self._waits)
             self._is_interrupted = endings.is_interrupted(job) and not is_stranded
 
     @contextlib.contextmanager
@@ -134,10 +133,10 @@ class _Diagnosis:
         first = self._error or self._suspicion
         if first is not None:
             with self._isolated("the comparison of logged names"):
-                rosters.explain(self._job, first.finding)
+                name_sets.explain(self._job, first.finding)
         if self._error is None and first is not None:
             first.finding.evidence.append(_MAY_RECOVER)
-            first = Verdict(as_warning(first.finding).finding, passing=True, is_suspicion=True)
+            first = Verdict(as_warning(first.finding).finding, is_transient=True, is_suspicion=True)
         return [first, *self._warnings] if first else self._warnings
 
     def _take(self, stage: Stage, verdict: Verdict) -> None:
@@ -175,7 +174,7 @@ class _Diagnosis:
         if self._has_open_fault:  # this one may be its effect
             return
         self._has_open_fault = True
-        if verdict.ripe:
+        if verdict.is_final:
             self._suspicion = verdict
         elif not verdict.lost or any(map(endings.has_failed, verdict.lost)):
             self._error = verdict  # it is not announced, but holds the ranks that have asked
@@ -184,7 +183,7 @@ class _Diagnosis:
         """The script that started these ranks may end them, and sees by itself if they fail."""
         self._has_cause = True
         is_on_purpose = any(map(endings.was_ended_on_purpose, self._job.ranks))
-        if not verdict.ripe:
+        if not verdict.is_final:
             self._error = verdict
         elif not is_on_purpose:
             self._warnings.append(as_warning(verdict.finding))
@@ -214,7 +213,7 @@ def diagnose(job: Job, on_fault: OnFault | None = None) -> list[Verdict]:
     for verdict in found:
         hosts.name_hosts(job, verdict.finding)
     if job.settings.strict and not any(verdict.is_error for verdict in found):
-        lasting = (v for v in found if not v.passing and v.finding.code not in LATENESS_CODES)
+        lasting = (v for v in found if not v.is_transient and v.finding.code not in LATENESS_CODES)
         for verdict in itertools.islice(lasting, 1):
             verdict.finding.severity = ERROR
     errors = [verdict for verdict in found if verdict.is_error]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Iterable, Sequence
 
-from ddpguard._finding import ERROR, LIKELY, PROVEN, WARNING, Finding, Location, Stack
-from ddpguard._record.view import Call, Rank
+from ddpguard._model.finding import ERROR, LIKELY, PROVEN, WARNING, Finding, Location, Stack
+from ddpguard._model.view import Call, Rank
 
 PATIENCE = 1.0  # how long a disagreement waits for the ranks that have not taken a side
 
@@ -14,9 +14,9 @@ PATIENCE = 1.0  # how long a disagreement waits for the ranks that have not take
 @dataclass
 class Verdict:
     finding: Finding
-    ripe: bool = True  # False: the next moment may bring more evidence
+    is_final: bool = True  # False: the next moment may bring more evidence
     stops: bool = True  # of an error: the job will not end by itself
-    passing: bool = False  # of a warning: the job may recover from it
+    is_transient: bool = False  # of a warning: the job may recover from it
     is_suspicion: bool = False  # of such a warning: it becomes an error if the job does not
     # What an error is about. From how these fare, `recovery` tells whether the job is lost.
     calls: Sequence[tuple[Rank, Call]] = ()
@@ -51,6 +51,6 @@ def error(
     )
 
 
-def as_warning(finding: Finding, passing: bool = False) -> Verdict:
+def as_warning(finding: Finding, is_transient: bool = False) -> Verdict:
     finding.severity, finding.confidence = WARNING, LIKELY
-    return Verdict(finding, passing=passing)
+    return Verdict(finding, is_transient=is_transient)

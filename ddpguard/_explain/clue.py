@@ -8,8 +8,8 @@ from typing import Iterable
 from ddpguard._explain.lines import Speaker
 from ddpguard._explain.signature import Role, Signature
 from ddpguard._explain.tracebacks import Frame
-from ddpguard._finding import ERROR, LIKELY, Finding, Location
-from ddpguard._ranks import name_ranks
+from ddpguard._model.finding import ERROR, LIKELY, Finding, Location
+from ddpguard._model.ranks import name_ranks
 
 _MOST_PLACES, _MOST_CALLERS = 4, 2
 

@@ -10,7 +10,7 @@ from ddpguard._explain.catalogue import EXCEPTION
 from ddpguard._explain.clue import Clue, ranks_of, who
 from ddpguard._explain.job import Job, signal_of
 from ddpguard._explain.signature import Role
-from ddpguard._finding import LIKELY, Finding
+from ddpguard._model.finding import LIKELY, Finding
 
 _MOST_FINDINGS, _MOST_NOTES = 3, 3
 

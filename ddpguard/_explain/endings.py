@@ -6,8 +6,8 @@ from ddpguard._explain import advice
 from ddpguard._explain.clue import Clue, likely, locate, ranks_of, who
 from ddpguard._explain.job import Job, signal_of
 from ddpguard._explain.signature import Role
-from ddpguard._finding import PROVEN, Finding
-from ddpguard._ranks import name_ranks
+from ddpguard._model.finding import PROVEN, Finding
+from ddpguard._model.ranks import name_ranks
 
 _NATIVE = (
     "native code crashed; `python -X faulthandler` shows the line; "

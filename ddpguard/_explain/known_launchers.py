@@ -2,7 +2,7 @@
 
 from ddpguard._explain import advice
 from ddpguard._explain.signature import Role, Signature
-from ddpguard._finding import CODES
+from ddpguard._model.finding import CODES
 
 _STATUS = r"(?P<status>-?\d{1,3})\b"
 _WORLD = r"""['"]?\s{0,30}[=:.]{0,60}\s{0,3}['"]?(?P<world>\d{1,6})\b"""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Callable, NamedTuple
 
-from ddpguard import _secrets
+from ddpguard._model import secrets
 
 _LONGEST_LEAD, _LONGEST_MESSAGE = 600, 1200
 _RANK = re.compile(
@@ -91,7 +91,7 @@ def is_program_text(before: str) -> bool:
     return bool(_PROGRAM_TEXT.search(_after_last(_RANK, before)[-80:]))
 
 
-def tidy(text: str, longest: int = 300, mask: Callable[[str], str] = _secrets.mask) -> str:
+def tidy(text: str, longest: int = 300, mask: Callable[[str], str] = secrets.mask) -> str:
     """Makes a piece of a log fit to be quoted: on one line, short, and without secrets."""
     text = mask(" ".join(text.split()))
     return text if len(text) <= longest else f"{text[: longest - 3]}..."

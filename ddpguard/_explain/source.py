@@ -9,7 +9,7 @@ import re
 import zlib
 from typing import Callable, Iterator
 
-from ddpguard._errors import DDPGuardError
+from ddpguard._model.errors import DDPGuardError
 
 BLOCK = 1 << 20
 _LONGEST_CARRY = 1 << 14

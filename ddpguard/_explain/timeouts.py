@@ -8,8 +8,8 @@ from ddpguard._explain import advice
 from ddpguard._explain.clue import Clue, likely, locate, ranks_of, who
 from ddpguard._explain.job import Job
 from ddpguard._explain.signature import Role
-from ddpguard._finding import Finding
-from ddpguard._ranks import name_ranks
+from ddpguard._model.finding import Finding
+from ddpguard._model.ranks import name_ranks
 
 _MESSAGES = {"SEND", "RECV", "COALESCED", "RECVANYSOURCE"}
 _EQUAL_SIZES = {"ALLREDUCE", "BROADCAST", "REDUCE", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE"}

@@ -9,7 +9,7 @@ from typing import Iterator, NamedTuple
 
 from ddpguard._explain import lines
 from ddpguard._explain.windows import AFTER, BEFORE, Window
-from ddpguard._secrets import mask_source
+from ddpguard._model.secrets import mask_source
 
 _HEADER = re.compile(r"Traceback \(most recent call last\)")
 _SUFFIX = re.compile(

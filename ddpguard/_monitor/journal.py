@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 from typing import Callable
 
-from ddpguard._finding import ERROR, Finding
-from ddpguard._present.log import Log
-from ddpguard._record import codec, events, folders, live, processes
+from ddpguard._linux import processes
+from ddpguard._model.finding import ERROR, Finding
+from ddpguard._outputs.log import Log
+from ddpguard._record import codec, events, folders, live
 
 
 class Journal:

@@ -8,8 +8,8 @@ import signal
 import time
 from typing import Callable, Iterable
 
-from ddpguard._record import processes
-from ddpguard._record.facts import Process
+from ddpguard._linux import processes
+from ddpguard._model.facts import Process
 
 GRACE = 3.0
 

@@ -15,7 +15,7 @@ import json
 import typing
 from typing import Any, Callable, TypeVar, Union
 
-from ddpguard import _secrets
+from ddpguard._model import facts, secrets, training
 
 T = TypeVar("T")
 
@@ -43,14 +43,14 @@ _PROSE = frozenset(
     ]
 )
 # These name tensors, by the thousand. A claim is masked when it is made, and when it is shown.
-_EXACT = frozenset(["TensorInfo", "Weights", "Claim"])
+_EXACT = frozenset([facts.TensorInfo, training.Weights, training.AssertedValue])
 
 
 @functools.lru_cache(maxsize=None)
 def _free_text(kind: Any) -> dict[str, Callable[[str], str]]:
-    names = [] if kind.__name__ in _EXACT else [name for name, _ in _defaults(kind)]
+    names = [] if kind in _EXACT else [name for name, _ in _defaults(kind)]
     return {
-        name: _secrets.mask_source if name in _SOURCE else _secrets.mask
+        name: secrets.mask_source if name in _SOURCE else secrets.mask
         for name in names
         if name in _SOURCE or name in _PROSE
     }
@@ -75,7 +75,7 @@ def _without_secrets(kind: Any, fields: dict[str, Any]) -> dict[str, Any]:
     for name, mask in _free_text(kind).items():
         if name in fields:
             shows_values = name in ("summary", "evidence") and fields.get("code") == "values-differ"
-            fields[name] = _masked(_secrets.mask_difference if shows_values else mask, fields[name])
+            fields[name] = _masked(secrets.mask_difference if shows_values else mask, fields[name])
     return fields
 
 

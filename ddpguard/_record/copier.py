@@ -10,9 +10,9 @@ import shutil
 import threading
 import time
 
-from ddpguard._errors import RunFolderError
-from ddpguard._record import events, folders, layout, live, sidecar
-from ddpguard._record.reader import record_stems
+from ddpguard._model.errors import RunFolderError
+from ddpguard._record import events, folders, layout, live, monitor_launch
+from ddpguard._record.reader import record_prefixes
 from ddpguard._record.writer import create_private
 
 PERIOD = 5.0
@@ -42,8 +42,11 @@ class Copy:
 
     def update(self) -> None:
         """Raises OSError. It never makes the folder anew, since the user may have removed it."""
-        stems = map(os.path.basename, record_stems(self._source))
-        names = [events.FILE, *(stem + suffix for stem in stems for suffix in layout.SUFFIXES)]
+        prefixes = map(os.path.basename, record_prefixes(self._source))
+        names = [
+            events.FILE,
+            *(prefix + suffix for prefix in prefixes for suffix in layout.SUFFIXES),
+        ]
         contents = {}
         for name in names:
             path = os.path.join(self._source, name)
@@ -118,14 +121,14 @@ def _thin_out(copy: str) -> None:
     for path in folders.numbered_attempts(os.path.dirname(copy)).values():
         other = folders.read_attempt(path)
         is_ours = own and other and (other.run, other.place) == (own.run, own.place)
-        if other and is_ours and not sidecar.is_running(live.path_of(other.live)):
+        if other and is_ours and not monitor_launch.is_running(live.path_of(other.live)):
             finished.append(path)
     has_first_finding = False
     for path in finished[:-ATTEMPTS_KEPT]:
         if not any(event.finding for event in events.EventReader(path).new_events()):
             shutil.rmtree(path)
         elif has_first_finding:
-            live.remove_records(record_stems(path))
+            live.remove_records(record_prefixes(path))
         else:
             has_first_finding = True
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import signal
 
+from ddpguard._model.view import GONE, Death, Rank
 from ddpguard._record import layout, traces
 from ddpguard._record.events import Event
-from ddpguard._record.view import GONE, Death, Rank
 
 
 def _signal_name(number: int) -> str:
@@ -17,10 +17,10 @@ def _signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def mark_gone(rank: Rank, stem: str, seen: Event | None, with_source: bool) -> None:
-    crash = traces.read(stem + layout.CRASH_SUFFIX)
+def mark_gone(rank: Rank, prefix: str, seen: Event | None, with_source: bool) -> None:
+    crash = traces.read(prefix + layout.CRASH_SUFFIX)
     death = Death(seen.at if seen else rank.heartbeat, traces.fatal_signal(crash))
-    death.site = traces.site(crash or traces.read(stem + layout.TERM_SUFFIX), with_source)
+    death.site = traces.site(crash or traces.read(prefix + layout.TERM_SUFFIX), with_source)
     if seen:
         death.out_of_memory = seen.out_of_memory
     if seen and seen.wait_status is not None:

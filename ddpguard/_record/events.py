@@ -7,10 +7,10 @@ import os
 from dataclasses import dataclass
 from typing import Optional
 
-from ddpguard._finding import Finding
+from ddpguard._model.finding import Finding
+from ddpguard._model.secrets import mask
 from ddpguard._record import codec, layout
 from ddpguard._record.writer import create_private
-from ddpguard._secrets import mask
 
 FILE = "events.jsonl"
 _TAIL = 1 << 20

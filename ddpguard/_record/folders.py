@@ -19,10 +19,10 @@ import time
 from dataclasses import dataclass, field
 from typing import List, Optional
 
-from ddpguard import _background
-from ddpguard._errors import RunFolderError
-from ddpguard._record import codec, events, layout, processes
-from ddpguard._record.facts import Process
+from ddpguard._linux import background, processes
+from ddpguard._model.errors import RunFolderError
+from ddpguard._model.facts import Process
+from ddpguard._record import codec, events, layout
 from ddpguard._record.writer import create_private
 
 DEFAULT_ROOT = "ddpguard-runs"
@@ -153,7 +153,7 @@ def new_attempt(run_folder: str, attempt: Attempt) -> str:
 def page_of(run_folder: str) -> str:
     """Where a failed run's page goes. In a folder of the user's, the usual name may be taken."""
     usual, spare = (os.path.join(run_folder, name) for name in _PAGES)
-    is_taken = _background.call_with_timeout(
+    is_taken = background.call_with_timeout(
         lambda: os.path.lexists(usual) and not _is_page(usual), STALLED_AFTER
     )
     return usual if is_taken is False else spare

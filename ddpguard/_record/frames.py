@@ -8,14 +8,15 @@ import re
 from types import FrameType, TracebackType
 from typing import Iterable, Iterator, Tuple
 
+from ddpguard._linux import own_processes
+from ddpguard._model.facts import Block, CallSite, Frame
+from ddpguard._model.secrets import mask_source
 from ddpguard._record import sources
-from ddpguard._record.facts import Block, Frame, Site
-from ddpguard._secrets import mask_source
 
 RawFrame = Tuple[str, int, str]  # file, line, function
 
 OWN, STDLIB, USER = "ddpguard", "stdlib", ""
-_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_OWN_FOLDER = own_processes.package_folder() + os.sep
 # In a checkout the adapters are behind a link.
 _OWN_FOLDERS = (_OWN_FOLDER, os.path.realpath(_OWN_FOLDER + "integrations") + os.sep)
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(?:[^/]+\.egg/)?([^/.]+)")
@@ -74,7 +75,7 @@ def walk_traceback(traceback: TracebackType | None) -> list[RawFrame]:
     return frames[::-1]
 
 
-def to_site(raw_frames: Iterable[RawFrame], with_source: bool = True) -> Site:
+def to_site(raw_frames: Iterable[RawFrame], with_source: bool = True) -> CallSite:
     raw = [frame for frame in raw_frames if owner(frame[0]) != OWN]
     if any(owner(file) == USER and file != "<string>" for file, _, _ in raw):
         users = {USER}
@@ -93,7 +94,7 @@ def to_site(raw_frames: Iterable[RawFrame], with_source: bool = True) -> Site:
                 api = function
             if len(frames) < _MOST_LIBRARY_FRAMES:
                 frames.append(Frame(file, line, function))
-    return Site(tuple(frames), api)
+    return CallSite(tuple(frames), api)
 
 
 @functools.lru_cache(maxsize=2048)

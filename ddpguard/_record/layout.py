@@ -19,21 +19,21 @@ CHECK_DONE_AT = 40  # ...and the monitor copies it here when it has given one
 DELIVERED_AT = 48  # bytes of the events file that the rank has acted on
 BACKWARD_AT = 56
 BACKWARD = struct.Struct("<II")  # channel and site of a running DDP backward pass, or zeros
-PULSE_AT = 64
+HEARTBEAT_AT = 64
 # heartbeat, wall clock, awake since, last completion, watcher's thread id, other threads, callbacks
-PULSE = struct.Struct("<ddddI??")
+HEARTBEAT = struct.Struct("<ddddI??")
 HEADER_SIZE = 128
 
 # A board holds the latest version of one record. Writes alternate between two copies, so one is
 # whole even if the writer is killed.
-BOARD_HEAD = struct.Struct("<QII")  # version, length, CRC-32
-STATUS_BOARD = (HEADER_SIZE, 96 * 1024)  # offset, and the size of each copy
-STACKS_BOARD = (STATUS_BOARD[0] + 2 * STATUS_BOARD[1], 32 * 1024)
-SECTIONS_BOARD = (STACKS_BOARD[0] + 2 * STACKS_BOARD[1], 4 * 1024)
+AREA_HEAD = struct.Struct("<QII")  # version, length, CRC-32
+STATUS_AREA = (HEADER_SIZE, 96 * 1024)  # offset, and the size of each copy
+STACKS_AREA = (STATUS_AREA[0] + 2 * STATUS_AREA[1], 32 * 1024)
+SECTIONS_AREA = (STACKS_AREA[0] + 2 * STACKS_AREA[1], 4 * 1024)
 
 MOST_CHANNELS = 8192
 POSITION = struct.Struct("<QQ")  # for each channel id: calls made, and the latest one's index
-POSITIONS_AT = SECTIONS_BOARD[0] + 2 * SECTIONS_BOARD[1]
+POSITIONS_AT = SECTIONS_AREA[0] + 2 * SECTIONS_AREA[1]
 
 SLOTS = 8192
 STATES_AT = POSITIONS_AT + MOST_CHANNELS * POSITION.size  # a byte for each slot
@@ -47,7 +47,7 @@ FLAGS_OFFSET = CALL.size - SIGNATURE_SIZE - 1
 
 RING_SIZE = CALLS_AT + SLOTS * CALL.size
 # It follows the ring, and a file may end before it.
-TRAINING_BOARD = (RING_SIZE, 192 * 1024)
-FILE_SIZE = RING_SIZE + 2 * TRAINING_BOARD[1]
+TRAINING_AREA = (RING_SIZE, 192 * 1024)
+FILE_SIZE = RING_SIZE + 2 * TRAINING_AREA[1]
 MOST_NOTE_BYTES = 2 * 1024 * 1024
 MOST_FILE_BYTES = 64 * 1024 * 1024  # of any file in an attempt's folder

@@ -13,7 +13,7 @@ import shutil
 import tempfile
 import time
 
-from ddpguard._record import folders, layout, sidecar
+from ddpguard._record import folders, layout, monitor_launch
 from ddpguard._record.writer import create_private
 
 _LIVE, _COPY_FILE = "live", "copied-to"
@@ -61,12 +61,12 @@ def set_copy(path: str, copy: str) -> None:
     os.replace(draft, os.path.join(path, _COPY_FILE))
 
 
-def remove_records(stems: list[str]) -> None:
+def remove_records(prefixes: list[str]) -> None:
     """Remove each ring first, so that a reader who still finds it has also found the rest."""
-    for stem in stems:
+    for prefix in prefixes:
         for suffix in layout.SUFFIXES:
             with contextlib.suppress(OSError):
-                os.unlink(stem + suffix)
+                os.unlink(prefix + suffix)
 
 
 def prune() -> None:
@@ -78,7 +78,7 @@ def prune() -> None:
     with_records = 0
     for number, path in enumerate(sorted(ages, key=ages.__getitem__), 1):
         with contextlib.suppress(OSError):
-            if ages[path] < _MAY_BE_STARTING_FOR or sidecar.is_running(path):
+            if ages[path] < _MAY_BE_STARTING_FOR or monitor_launch.is_running(path):
                 continue
             is_large = has_records(path)
             with_records += is_large

@@ -10,23 +10,24 @@ import os
 import zlib
 from typing import Any, Callable, Iterator, NamedTuple, TypeVar
 
-from ddpguard._errors import RunFolderError
-from ddpguard._record import codec, events, facts, layout, traces, view
-from ddpguard._record.training import Training
+from ddpguard._model import facts, view
+from ddpguard._model.errors import RunFolderError
+from ddpguard._model.training import Training
+from ddpguard._record import codec, events, layout, traces
 
 T = TypeVar("T")
 
 RECENT_CALLS = 24
-_UNWRITTEN = bytes(layout.BOARD_HEAD.size)
+_UNWRITTEN = bytes(layout.AREA_HEAD.size)
 _MOST_UNFINISHED_CALLS = 1024
 
 
-class Pulse(NamedTuple):
+class HeartbeatData(NamedTuple):
     heartbeat: float
     wall_clock: float
     awake_since: float
     progress_at: float
-    watcher_thread: int
+    heartbeat_thread: int
     other_threads: bool
     has_callbacks: bool
 
@@ -51,7 +52,7 @@ def _unfinished_slots(states: bytes) -> Iterator[int]:
             yield slot
 
 
-def record_stems(folder: str) -> list[str]:
+def record_prefixes(folder: str) -> list[str]:
     suffix = layout.RING_SUFFIX
     names = sorted(name for name in os.listdir(folder) if name.endswith(suffix))
     return [os.path.join(folder, name[: -len(suffix)]) for name in names]
@@ -76,14 +77,14 @@ class RecordReader:
     Raises RunFolderError if the record is damaged or of an unknown format.
     """
 
-    def __init__(self, stem: str, writable: bool = False) -> None:
-        self.stem = stem
-        self._name = os.path.basename(stem)
-        self._sites: dict[int, facts.Site] = {}
+    def __init__(self, prefix: str, writable: bool = False) -> None:
+        self.prefix = prefix
+        self._name = os.path.basename(prefix)
+        self._sites: dict[int, facts.CallSite] = {}
         self._channels: dict[int, facts.Channel] = {}
         self._groups: list[facts.Group] = []
         self._models: list[facts.Model] = []
-        self._boards: dict[int, tuple[bytes, Any]] = {}
+        self._areas: dict[int, tuple[bytes, Any]] = {}
         self._identity: facts.Identity | None = None
         self._files = contextlib.ExitStack()
         try:
@@ -97,7 +98,7 @@ class RecordReader:
             raise RunFolderError(f"the record {self._name} cannot be read: {reason}") from None
 
     def _open(self, suffix: str, flags: int) -> int:
-        file = os.open(self.stem + suffix, flags | os.O_NONBLOCK)
+        file = os.open(self.prefix + suffix, flags | os.O_NONBLOCK)
         self._files.callback(os.close, file)
         return file
 
@@ -132,29 +133,31 @@ class RecordReader:
         size = layout.CALL.size
         return self._bytes(layout.CALLS_AT + index % layout.SLOTS * size, size)
 
-    def pulse(self) -> Pulse:
-        return Pulse(*layout.PULSE.unpack(self._bytes(layout.PULSE_AT, layout.PULSE.size)))
+    def heartbeat_data(self) -> HeartbeatData:
+        return HeartbeatData(
+            *layout.HEARTBEAT.unpack(self._bytes(layout.HEARTBEAT_AT, layout.HEARTBEAT.size))
+        )
 
     def status(self) -> facts.Status:
-        status = self._board(layout.STATUS_BOARD, facts.Status)
+        status = self._area(layout.STATUS_AREA, facts.Status)
         if status is None:
             raise RunFolderError(f"the record {self._name} cannot be read: its status is damaged")
         return status
 
-    def _board(self, board: tuple[int, int], kind: type[T]) -> T | None:
-        offset, size = board
-        heads = [(self._bytes(at, layout.BOARD_HEAD.size), at) for at in (offset, offset + size)]
-        known_head, known = self._boards.get(offset, (_UNWRITTEN, None))
+    def _area(self, area: tuple[int, int], kind: type[T]) -> T | None:
+        offset, size = area
+        heads = [(self._bytes(at, layout.AREA_HEAD.size), at) for at in (offset, offset + size)]
+        known_head, known = self._areas.get(offset, (_UNWRITTEN, None))
         record: T | None = known
-        for head, at in sorted(heads, key=lambda pair: -layout.BOARD_HEAD.unpack(pair[0])[0]):
+        for head, at in sorted(heads, key=lambda pair: -layout.AREA_HEAD.unpack(pair[0])[0]):
             if head == known_head:
                 break
-            _, length, checksum = layout.BOARD_HEAD.unpack(head)
+            _, length, checksum = layout.AREA_HEAD.unpack(head)
             text = self._bytes(at + len(head), min(length, size))
             if text and zlib.crc32(text) == checksum:
                 with contextlib.suppress(ValueError):
                     record = codec.loads(kind, text)
-                    self._boards[offset] = head, record
+                    self._areas[offset] = head, record
                     break
         return record
 
@@ -165,7 +168,7 @@ class RecordReader:
         self._notes_read += len(whole)
         for line in whole.splitlines():
             with contextlib.suppress(ValueError):
-                note = codec.loads(facts.Note, line)
+                note = codec.loads(facts.NotesEntry, line)
                 self._identity = note.identity or self._identity
                 if note.site:
                     base = self._sites.get(note.base, note.site)
@@ -183,25 +186,25 @@ class RecordReader:
         The order of the reads matters: waits are read after the pulse and before the positions,
         so a rank that moves meanwhile looks less stuck than it is, never more.
         """
-        pulse, status = self.pulse(), self.status()
+        heartbeat_data, status = self.heartbeat_data(), self.status()
         total = self.get(layout.COUNT_AT)
         states = self._bytes(layout.STATES_AT, layout.SLOTS)
         self._read_notes()
         rank = view.Rank(
             self.identity,
             status,
-            now=pulse.heartbeat if now is None else now,
-            heartbeat=pulse.heartbeat,
-            awake_since=pulse.awake_since,
-            progress_at=pulse.progress_at,
-            other_threads=pulse.other_threads,
+            now=heartbeat_data.heartbeat if now is None else now,
+            heartbeat=heartbeat_data.heartbeat,
+            awake_since=heartbeat_data.awake_since,
+            progress_at=heartbeat_data.progress_at,
+            other_threads=heartbeat_data.other_threads,
             total_calls=total,
             calls=self._calls(total, states, depth),
             groups=self._groups,
             models=self._models,
         )
         with contextlib.suppress(RunFolderError):
-            rank.training = self._board(layout.TRAINING_BOARD, Training) or rank.training
+            rank.training = self._area(layout.TRAINING_AREA, Training) or rank.training
         backward = layout.BACKWARD.unpack(self._bytes(layout.BACKWARD_AT, layout.BACKWARD.size))
         self._read_notes()
         table = self._positions()
@@ -209,13 +212,13 @@ class RecordReader:
         for call in rank.calls:  # a position that is being rewritten can read as zero
             positions[call.channel.key] = max(positions[call.channel.key], call.position)
         rank.positions, rank.step = positions, self.get(layout.STEP_AT)
-        rank.sections = self._board(layout.SECTIONS_BOARD, facts.Sections) or rank.sections
-        rank.stacks = self._board(layout.STACKS_BOARD, facts.Stacks) or rank.stacks
+        rank.sections = self._area(layout.SECTIONS_AREA, facts.Sections) or rank.sections
+        rank.stacks = self._area(layout.STACKS_AREA, facts.Stacks) or rank.stacks
         rank.backward = self._backward(rank, *backward)
-        terminated = traces.written_at(self.stem + layout.TERM_SUFFIX)
+        terminated = traces.written_at(self.prefix + layout.TERM_SUFFIX)
         if terminated is not None:
-            pulse = self.pulse()
-            rank.terminated_at = terminated - pulse.wall_clock + pulse.heartbeat
+            heartbeat_data = self.heartbeat_data()
+            rank.terminated_at = terminated - heartbeat_data.wall_clock + heartbeat_data.heartbeat
         return rank
 
     def calls_where(self, after: int, wanted: Callable[[str, int], bool]) -> list[view.Call]:
@@ -248,7 +251,7 @@ class RecordReader:
             rank.positions[channel.key] + 1,
             view.Signature(view.DDP_GRADIENTS),
             view.BLOCKED,
-            site=self._sites.get(site_id, facts.Site()),
+            site=self._sites.get(site_id, facts.CallSite()),
             at=rank.heartbeat,
             step=rank.step,
         )
@@ -284,7 +287,7 @@ class RecordReader:
             state,
             index,
             digest,
-            self._sites.get(site) or facts.Site(),
+            self._sites.get(site) or facts.CallSite(),
             at,
             step,
             epoch,

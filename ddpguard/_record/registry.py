@@ -14,9 +14,11 @@ import time
 from dataclasses import dataclass, field
 from typing import Iterator, List, Optional
 
-from ddpguard._errors import RunFolderError
-from ddpguard._record import codec, facts, folders, live, processes, view
-from ddpguard._record.reader import RecordReader, record_stems
+from ddpguard._linux import processes
+from ddpguard._model import facts, view
+from ddpguard._model.errors import RunFolderError
+from ddpguard._record import codec, folders, live
+from ddpguard._record.reader import RecordReader, record_prefixes
 from ddpguard._record.writer import create_private
 
 _MOST_ENTRIES = 256
@@ -121,8 +123,8 @@ def has_rank_among(candidates: set[facts.Process]) -> bool:
 def _members(entry: Entry) -> list[view.Rank]:
     members = []
     with contextlib.suppress(OSError, RunFolderError):
-        for stem in record_stems(entry.attempt):
-            with contextlib.closing(RecordReader(stem)) as reader:
+        for prefix in record_prefixes(entry.attempt):
+            with contextlib.closing(RecordReader(prefix)) as reader:
                 members.append(reader.read(depth=4))
     return members
 

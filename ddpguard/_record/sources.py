@@ -6,7 +6,7 @@ import functools
 import linecache
 import os
 
-from ddpguard._background import Task
+from ddpguard._linux.background import Task
 
 _TIMEOUT = 2.0
 

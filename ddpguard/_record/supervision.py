@@ -6,8 +6,8 @@ import contextlib
 import os
 from dataclasses import dataclass
 
+from ddpguard._model.facts import Process
 from ddpguard._record import codec
-from ddpguard._record.facts import Process
 
 VARIABLE = "_DDPGUARD_SUPERVISOR"
 

@@ -7,8 +7,8 @@ import os
 import re
 import signal
 
+from ddpguard._model.facts import CallSite
 from ddpguard._record import frames
-from ddpguard._record.facts import Site
 
 # Asks a process for its stacks. Few programs use the higher real-time signals.
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", 64) - 3
@@ -48,7 +48,7 @@ def _unescape(text: str) -> str:
     return _ESCAPE.sub(lambda match: chr(min(int(match[0][2:], 16), 0x10FFFF)), text)
 
 
-def site(trace: str, with_source: bool = True) -> Site | None:
+def site(trace: str, with_source: bool = True) -> CallSite | None:
     """The thread that crashed, or else the main thread, which is written last."""
     threads = re.split(r"^(?=Thread 0x|Current thread 0x)", trace, flags=re.MULTILINE)
     crashed = [text for text in threads if text.startswith("Current thread")]

@@ -9,9 +9,9 @@ import os
 import threading
 import zlib
 
+from ddpguard._model.facts import Identity, NotesEntry
+from ddpguard._model.view import Signature
 from ddpguard._record import codec, layout
-from ddpguard._record.facts import Identity, Note
-from ddpguard._record.view import Signature
 
 
 def create_private(path: str, flags: int = os.O_WRONLY | os.O_APPEND) -> int:
@@ -29,14 +29,14 @@ class RecordWriter:
     """Any thread may call its methods. Calls go straight into `ring`, for speed."""
 
     def __init__(self, folder: str, identity: Identity) -> None:
-        self.stem = os.path.join(folder, f"rank-{identity.rank}.{identity.process.pid}")
-        self._notes = create_private(self.stem + layout.NOTES_SUFFIX)
+        self.prefix = os.path.join(folder, f"rank-{identity.rank}.{identity.process.pid}")
+        self._notes = create_private(self.prefix + layout.NOTES_SUFFIX)
         self._notes_status = os.fstat(self._notes)
         self._note_bytes = 0
-        self._board_versions: dict[int, int] = {}
+        self._area_versions: dict[int, int] = {}
         self._lock = threading.RLock()
-        self.note(Note(identity=identity))
-        self._draft = self.stem + ".new"
+        self.note(NotesEntry(identity=identity))
+        self._draft = self.prefix + ".new"
         file = create_private(self._draft, os.O_RDWR | os.O_TRUNC)
         try:
             # With its blocks reserved, a full disk cannot turn a write to the map into SIGBUS.
@@ -51,9 +51,9 @@ class RecordWriter:
 
     def reveal(self) -> None:
         """Let readers find the record, once its status is written."""
-        os.rename(self._draft, self.stem + layout.RING_SUFFIX)
+        os.rename(self._draft, self.prefix + layout.RING_SUFFIX)
 
-    def note(self, note: Note, share: float = 1.0) -> bool:
+    def note(self, note: NotesEntry, share: float = 1.0) -> bool:
         """Append a note, unless that would fill more than `share` of the notes' room."""
         line = codec.dumps(note) + b"\n"
         with self._lock:
@@ -61,7 +61,7 @@ class RecordWriter:
                 return False
             self._note_bytes += len(line)
             if not self._has_notes():
-                self._notes = create_private(self.stem + layout.NOTES_SUFFIX)
+                self._notes = create_private(self.prefix + layout.NOTES_SUFFIX)
             if os.write(self._notes, line) != len(line):
                 raise OSError("the disk is full")
         return True
@@ -72,16 +72,16 @@ class RecordWriter:
             return os.path.samestat(os.fstat(self._notes), self._notes_status)
         return False
 
-    def post(self, board: tuple[int, int], record: object) -> bool:
+    def publish(self, area: tuple[int, int], record: object) -> bool:
         """Replace what a board holds, if the record fits."""
-        offset, size = board
+        offset, size = area
         with self._lock:
             text = codec.dumps(record)
-            if len(text) > size - layout.BOARD_HEAD.size:
+            if len(text) > size - layout.AREA_HEAD.size:
                 return False
-            version = self._board_versions[offset] = self._board_versions.get(offset, 0) + 1
+            version = self._area_versions[offset] = self._area_versions.get(offset, 0) + 1
             start = offset + version % 2 * size
-            whole = layout.BOARD_HEAD.pack(version, len(text), zlib.crc32(text)) + text
+            whole = layout.AREA_HEAD.pack(version, len(text), zlib.crc32(text)) + text
             self.ring[start : start + len(whole)] = whole
         return True
 

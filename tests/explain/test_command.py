@@ -13,7 +13,7 @@ from support.logs import steps, traceback, watchdog
 from ddpguard._cli import explain as command
 from ddpguard._cli.main import main
 from ddpguard._explain import manual
-from ddpguard._finding import CODES
+from ddpguard._model.finding import CODES
 
 ROOT = Path(__file__).parents[2]
 

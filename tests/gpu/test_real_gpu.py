@@ -163,7 +163,7 @@ def test_graph_capture_while_the_guard_polls_a_queued_call(jobs):
         time.sleep(0.5)  # NCCL's own watchdog must be done with the earlier calls
         torch.cuda._sleep(2_000_000_000)
         if "ddpguard" in sys.modules:
-            sys.modules["ddpguard._capture.completion"].queues.follow([sys.modules["ddpguard._capture.guard"].guard.recorder.latest])
+            sys.modules["ddpguard._capture.comms.completion"].queues.follow([sys.modules["ddpguard._capture.core.state"].guard.recorder.latest])
         with torch.cuda.stream(side):
             graph.capture_begin()
             total.add_(1)

@@ -82,11 +82,11 @@ def test_a_fault_on_a_host_that_has_only_that_rank(hosts, fault, code):
 
 def test_a_host_whose_monitor_is_slow_to_start_still_hears_the_verdict(hosts):
     source = """
-        from ddpguard._record import sidecar
+        from ddpguard._linux import own_processes
         if os.environ["RANK"] == "2":
             may_go = f"lambda: os.path.exists({os.path.abspath('go')!r})"
             pause = f"import time; [time.sleep(0.02) for _ in iter({may_go}, True)];"
-            sidecar._PROGRAM = sidecar._PROGRAM.replace("main(sys", pause + "main(sys")
+            own_processes._PROGRAM = pause + own_processes._PROGRAM
         rank = start()
         dist.barrier()
         assert rank != 1, "no data"

@@ -153,7 +153,7 @@ def test_a_fault_in_the_recording_of_calls_is_listed_and_training_goes_on(jobs):
         model, optimizer = build()
         for i in range(8):
             if rank == 1 and i == 3 and "ddpguard" in sys.modules:
-                sys.modules["ddpguard._capture.recorder"].CALL = None
+                sys.modules["ddpguard._capture.core.recorder"].CALL = None
             dist.all_reduce(step(model, optimizer))
         result(*model.parameters())
         """

@@ -80,13 +80,14 @@ def test_a_timing_that_repeats_by_chance_only_delays_the_record(jobs):
     source = """
         from unittest.mock import ANY
 
-        from ddpguard._capture import ddp
-        from ddpguard._capture.guard import guard
-        from ddpguard._record import layout, view
+        from ddpguard._capture.comms import ddp
+        from ddpguard._capture.core.state import guard
+        from ddpguard._model import view
+        from ddpguard._record import layout
 
         rank = start()
         model, optimizer = build()
-        recorder, (replica,) = guard.recorder, ddp.replicas.values()
+        recorder, (replica,) = guard.recorder, ddp.ddp_states.values()
 
         def step_with_a_tie():
             count = recorder.count

@@ -17,7 +17,7 @@ def kill_monitor():
     while True:  # it is the supervisor's child only once it has detached itself
         children = psutil.Process(os.getppid()).parent().children()
         for child in children:
-            if "ddpguard._monitor" in str(child.as_dict(["cmdline"])):
+            if "_monitor" in str(child.as_dict(["cmdline"])):
                 return child.kill()
         time.sleep(0.02)
 
@@ -108,19 +108,19 @@ def test_a_fault_at_any_point_of_any_hook(jobs):
     """Breaks the guard's functions one at a time, each in a process of its own."""
     job = jobs.run(
         """
-        import ddpguard._capture.hooks, ddpguard._capture.guard as state
-        import ast, contextlib, ddpguard._record.sidecar, pathlib, re, traceback
+        import ddpguard._capture.install, ddpguard._capture.core.state as state
+        import ast, contextlib, ddpguard._linux.own_processes, pathlib, re, traceback
 
         with contextlib.suppress(ImportError):
             import torch._dynamo  # once, not in each child
 
-        ddpguard._record.sidecar._PROGRAM = ""  # hundreds of monitors would take minutes
+        ddpguard._linux.own_processes._PROGRAM = ""  # hundreds of monitors would take minutes
 
         nets = {
             (str(path), line)
             for path in pathlib.Path(state.__file__).parent.rglob("*.py")
             for node in ast.walk(ast.parse(path.read_text()))
-            if isinstance(node, ast.Try) and re.search("'absorb'|'fail'", "".join(map(ast.dump, node.handlers)))
+            if isinstance(node, ast.Try) and re.search("'handle_fault'|'fail'", "".join(map(ast.dump, node.handlers)))
             and "completion" not in "".join(map(ast.dump, node.handlers))
             for line in range(node.lineno, node.handlers[0].lineno)
         }
@@ -131,7 +131,7 @@ def test_a_fault_at_any_point_of_any_hook(jobs):
             def trace(frame, event, _):
                 code = frame.f_code
                 is_guards = "/_capture/" in code.co_filename or "/_record/" in code.co_filename
-                if not is_guards or code.co_name == "safe" or not state.guard.on:
+                if not is_guards or code.co_name in ("safe", "__exit__") or not state.guard.on:
                     return
                 name = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
                 stack = list(traceback.walk_stack(frame.f_back)) if broken in (None, name) else []

@@ -133,15 +133,16 @@ def test_a_rank_that_comes_after_the_stop_is_stopped_too(jobs):
 
 def test_a_rank_that_comes_as_the_monitor_leaves_is_stopped_too(jobs):
     script = """
-        from ddpguard._record import sidecar
+        from ddpguard._linux import own_processes
+        from ddpguard._record.monitor_launch import MonitorLauncher
 
         if os.environ["RANK"] == "0":
-            def ensure_running(self, original=sidecar.Sidecar.ensure_running):
+            def ensure_running(self, original=MonitorLauncher.ensure_running):
                 original(self)
                 open("came", "w").close()
 
-            sidecar.Sidecar.ensure_running = ensure_running
-            sidecar.Sidecar.revive = lambda *_, **__: None  # as when set-up keeps the GIL
+            MonitorLauncher.ensure_running = ensure_running
+            MonitorLauncher.revive = lambda *_, **__: None  # as when set-up keeps the GIL
             wait_for_file("leaving")
         else:
             linger = f'''
@@ -149,10 +150,10 @@ def test_a_rank_that_comes_as_the_monitor_leaves_is_stopped_too(jobs):
             open({os.path.abspath("leaving")!r}, "w").close()
             for _ in range(6000):
                 os.path.exists({os.path.abspath("came")!r}) or time.sleep(0.02)
-        import time, ddpguard._monitor.cluster as cluster
-        cluster.Cluster.close = close
-        main('''
-            sidecar._PROGRAM = sidecar._PROGRAM.replace(" main(", linger)
+        import time, ddpguard._monitor.cluster.coordinator as cluster
+        cluster.Coordinator.close = close
+        '''
+            own_processes._PROGRAM = own_processes._PROGRAM.replace("runpy.run_module(", linger + "runpy.run_module(")
         start()
     """
     jobs.run(script, places((0, 3), (1, 3), (1, 3))).verdict("rank-duplicate", [1])

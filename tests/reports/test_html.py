@@ -14,11 +14,11 @@ from support.records import Rank, world
 from support.scenes import all_different, hostile, html_of, mismatched, stored_run
 
 from ddpguard._cli.main import main
-from ddpguard._monitor import scribe
-from ddpguard._present import html
-from ddpguard._present.log import Log
+from ddpguard._monitor import report_writer
+from ddpguard._outputs.log import Log
 from ddpguard._record import events, folders, layout
-from ddpguard._survey import saving
+from ddpguard._report import saving
+from ddpguard._report.render import html
 
 
 def sections(page):
@@ -122,7 +122,7 @@ def test_a_file_that_cannot_be_written_gets_one_line(
 
 
 def leave_page(run):
-    scribe.Scribe(Log("text")).finish(str(run / "attempt-1"), is_named=False)
+    report_writer.ReportWriter(Log("text")).finish(str(run / "attempt-1"), is_named=False)
 
 
 def test_a_left_page_is_named_opens_its_run_and_goes_when_the_folder_is_used_again(
@@ -170,10 +170,10 @@ def test_a_page_that_fails_costs_one_line(tmp_path, capsys):
 
 
 def test_a_job_that_outlives_its_error_gets_its_page_meanwhile(tmp_path, monkeypatch):
-    run, early = stored_run(tmp_path), scribe.Scribe(Log("text"))
+    run, early = stored_run(tmp_path), report_writer.ReportWriter(Log("text"))
     early.note_error(str(run / "attempt-1"))
     assert early._writer is None
-    monkeypatch.setattr(scribe, "_JOB_GOES_ON_AFTER", 0)
+    monkeypatch.setattr(report_writer, "_JOB_GOES_ON_AFTER", 0)
     early.note_error(str(run / "attempt-1"))
     assert early._writer.wait(60) == 0 and (run / "report.html").exists()
 
@@ -193,10 +193,10 @@ def test_old_runs_are_pruned_with_their_pages(tmp_path):
     ("modules", "spared"),
     [
         (
-            "ddpguard._cli.main, ddpguard._cli.run, ddpguard._monitor.main",
+            "ddpguard._cli.main, ddpguard._cli.run, ddpguard._monitor.loop",
             ["jinja2", "rich", "torch"],
         ),
-        ("ddpguard._cli.report, ddpguard._cli.status, ddpguard._survey.saving", ["torch"]),
+        ("ddpguard._cli.report, ddpguard._cli.status, ddpguard._report.saving", ["torch"]),
     ],
 )
 def test_imports_that_are_not_paid_for(modules, spared):

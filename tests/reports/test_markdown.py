@@ -6,8 +6,8 @@ from support.scenes import all_different, mismatched, on_host, stored_run, surve
 
 from ddpguard._cli.main import main
 from ddpguard._cli.report import build, for_an_issue
-from ddpguard._finding import Finding
-from ddpguard._present.anonymous import Anonymiser
+from ddpguard._model.finding import Finding
+from ddpguard._report.render.anonymous import Anonymiser
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 from support.records import BARRIER, GRADIENTS, NOW, Rank, channel, site, world
 from support.scenes import all_different, mismatched, on_host, page_of
 
-from ddpguard._finding import Finding, Location
-from ddpguard._record import facts, view
+from ddpguard._model import facts, view
+from ddpguard._model.finding import Finding, Location
 
 
 def rows(ranks):
@@ -97,7 +97,7 @@ def test_excerpts_show_the_statements_around_the_cited_lines():
 
 
 def test_a_trace_without_source_takes_the_lines_that_the_verdict_quotes():
-    trace = facts.Site((facts.Frame("train.py", 7, "load", True),))
+    trace = facts.CallSite((facts.Frame("train.py", 7, "load", True),))
     at = Location([0], "train.py", 7, "decode(x)")
     finding = Finding("rank-died", "error", "proven", "rank 0 died", [0], [at])
     page = page_of([Rank(0, 1).dies("SIGSEGV", site=trace)], [finding])
@@ -111,7 +111,7 @@ def test_stacks_share_their_common_callers():
     main = facts.Frame("train.py", 90, "<module>", True)
     ranks = world(3)
     for rank in ranks:
-        rank.waits(at=facts.Site((*site(20 if rank.rank else 10).frames, main)))
+        rank.waits(at=facts.CallSite((*site(20 if rank.rank else 10).frames, main)))
     tree = page_of(ranks).overview.stacks.shown
     assert [(row.depth, row.ranks, row.place) for row in tree] == [
         (0, "ranks 0-2", "train.py:90"),
@@ -132,7 +132,7 @@ def test_phases():
     ranks = world(7)
     ranks[0].waits(GRADIENTS)
     ranks[1].call(GRADIENTS).sections = facts.Sections((facts.Section("a"), facts.Section("b")))
-    ranks[2].call(GRADIENTS, at=facts.Site(hook="on_train_end"))
+    ranks[2].call(GRADIENTS, at=facts.CallSite(hook="on_train_end"))
     ranks[3].call(GRADIENTS).process = view.STOPPED
     ranks[4].queues(GRADIENTS).exits()
     ranks[5].raises()

@@ -3,11 +3,13 @@
 import pytest
 from support.records import site, told, world
 
-from ddpguard._capture import launch, raised
+from ddpguard._capture.core import exceptions
+from ddpguard._capture.process import launcher
 from ddpguard._cli.main import main
-from ddpguard._finding import Finding, Location, Stack
-from ddpguard._record import codec, events, facts, folders, layout, traces
-from ddpguard._record.training import Claim, Training
+from ddpguard._model import facts
+from ddpguard._model.finding import Finding, Location, Stack
+from ddpguard._model.training import AssertedValue, Training
+from ddpguard._record import codec, events, folders, layout, traces
 from ddpguard._record.writer import RecordWriter
 
 SECRET = "Canary" + "0Ab1Cd2Ef3Gh4Ij5Kl6Mn7Op8Qr9St"
@@ -18,7 +20,7 @@ LINE = f'login(token="{SECRET}")'
 def unmasked_claims(rank):
     leaves = f"['lr']\t0.1\n['api_key']\t'{SECRET}{rank == 1}'"
     return Training(
-        claims=(Claim("config", "config", 1, 0, int(rank == 1), 0, "2 values", leaves),)
+        claims=(AssertedValue("config", "config", 1, 0, int(rank == 1), 0, "2 values", leaves),)
     )
 
 
@@ -55,10 +57,10 @@ def unmasked_run(tmp_path, monkeypatch):
                 attempt, facts.Identity(rank, 3, "node", facts.Process(rank + 1, 1))
             )
             error = facts.Raised("OSError", URL, at)
-            writer.post(layout.STATUS_BOARD, facts.Status(facts.READY, uncaught=error))
-            writer.post(layout.STACKS_BOARD, facts.Stacks(1.0, (facts.Thread(URL, at),) * 2))
-            writer.post(layout.SECTIONS_BOARD, facts.Sections((facts.Section(URL),)))
-            writer.post(layout.TRAINING_BOARD, unmasked_claims(rank))
+            writer.publish(layout.STATUS_AREA, facts.Status(facts.READY, uncaught=error))
+            writer.publish(layout.STACKS_AREA, facts.Stacks(1.0, (facts.Thread(URL, at),) * 2))
+            writer.publish(layout.SECTIONS_AREA, facts.Sections((facts.Section(URL),)))
+            writer.publish(layout.TRAINING_AREA, unmasked_claims(rank))
             writer.reveal()
             writer.close()
         for finding in findings:
@@ -95,10 +97,10 @@ def test_claims_without_masks_are_compared_as_ever():
     "record",
     [
         facts.Section(URL),
-        facts.Thread(URL, facts.Site()),
-        facts.Site(module=URL, role=facts.Role(URL, URL, URL)),
+        facts.Thread(URL, facts.CallSite()),
+        facts.CallSite(module=URL, role=facts.Role(URL, URL, URL)),
         facts.Status(
-            off=URL, loop_end=facts.LoopEnd(URL, URL), rosters=[facts.Roster(URL, (URL,))]
+            off=URL, loop_end=facts.LoopEnd(URL, URL), rosters=[facts.NameSet(URL, (URL,))]
         ),
         facts.Rendezvous(values={"host": URL}, port_owner=URL),
         facts.Identity(0, 1, environ={"MASTER_ADDR": URL}),
@@ -112,7 +114,7 @@ def test_free_text_is_masked_as_it_is_written(record):
 @pytest.mark.parametrize("place", [740, 2500, 100_000])
 def test_a_message_is_masked_before_it_is_cut(place):
     message = f"{'x' * place} {URL} {'y ' * 2000} hf_{SECRET} {'z' * 730}"
-    kept = raised.describe(OSError(message)).message
+    kept = exceptions.describe(OSError(message)).message
     assert "Canary"[:4] not in kept and SECRET[-4:] not in kept and "\n...\n" in kept
 
 
@@ -125,7 +127,7 @@ def test_source_is_masked_before_it_is_cut_also_behind_a_trace(tmp_path):
 
 @pytest.mark.parametrize("address", ["node", "node:23456", f"node:23456?sig={SECRET}"])
 def test_a_rendezvous_address_loses_its_password(address):
-    values = launch.describe({"init_method": f"tcp://me:{SECRET}@{address}"}).values
+    values = launcher.describe({"init_method": f"tcp://me:{SECRET}@{address}"}).values
     assert values["host"] == "node" and SECRET not in repr(values)
 
 

@@ -9,10 +9,10 @@ from rich.console import Console
 from support.scenes import hostile, mismatched, page_of, stored_run
 
 from ddpguard._cli.main import main
-from ddpguard._finding import Finding
-from ddpguard._present import status
+from ddpguard._model.finding import Finding
 from ddpguard._record import events, layout
-from ddpguard._survey import glance
+from ddpguard._report.build import live_status
+from ddpguard._report.render import status
 
 
 class Terminal(io.StringIO):
@@ -71,10 +71,10 @@ def test_a_rank_on_another_host_runs_while_its_heartbeat_is_recent(tmp_path, mon
     (run / "attempt-1" / events.FILE).unlink()
     monkeypatch.setattr("socket.gethostname", lambda: "a login node")
     ring = next(run.glob("*/rank-1.*.ring")).read_bytes()
-    beat_at = layout.PULSE.unpack_from(ring, layout.PULSE_AT)[1]
+    beat_at = layout.HEARTBEAT.unpack_from(ring, layout.HEARTBEAT_AT)[1]
     for age, is_over in [(5, False), (500, True)]:
         monkeypatch.setattr(time, "time", lambda now=beat_at + age: now)
-        assert glance.take([str(run)], 8, False).is_over == is_over
+        assert live_status.take([str(run)], 8, False).is_over == is_over
 
 
 def test_a_warning_goes_when_its_rank_has_recovered(tmp_path):
@@ -84,7 +84,7 @@ def test_a_warning_goes_when_its_rank_has_recovered(tmp_path):
         late = Finding("rank-stalled", "warning", "proven", "late", [number])
         events.append(str(attempt), events.Event(events.FINDING, finding=late))
     events.append(str(attempt), events.Event(events.RECOVERED, "rank 2 recovered, 3 s after"))
-    (standing,) = glance.take([str(attempt.parent)], 8, False).overview.findings
+    (standing,) = live_status.take([str(attempt.parent)], 8, False).overview.findings
     assert standing.culprit_ranks == [1]
 
 

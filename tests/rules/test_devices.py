@@ -1,8 +1,8 @@
 import pytest
 from support.records import GIB, Rank, found, site, told, world
 
-from ddpguard._diagnose.device_table import visible
-from ddpguard._record import facts
+from ddpguard._diagnose.analysis.device_table import visible
+from ddpguard._model import facts
 
 GPUS = (
     facts.Gpu(0, "GPU-aa11"),

@@ -1,7 +1,7 @@
 import pytest
 from support.records import BARRIER, NOW, Rank, found, site, told, verdicts, world
 
-from ddpguard._record import facts, view
+from ddpguard._model import facts, view
 
 
 def test_connection_errors_and_sigterm_are_effects():
@@ -102,7 +102,7 @@ def test_an_elastic_agent_that_ends_its_ranks_first_is_not_blamed_until_the_rest
 
 def test_a_call_from_a_sigterm_handler_is_part_of_a_preemption():
     first, second = world(2)
-    assert found([first.waits(BARRIER, at=facts.Site(on_sigterm=True)), second.waits()]) == []
+    assert found([first.waits(BARRIER, at=facts.CallSite(on_sigterm=True)), second.waits()]) == []
 
 
 def test_clean_up_that_nobody_waits_for_is_not_stopped():
@@ -112,7 +112,7 @@ def test_clean_up_that_nobody_waits_for_is_not_stopped():
 
 
 def handles_sigterm(rank, ago):
-    handler = facts.Site(site(30).frames, on_sigterm=True)
+    handler = facts.CallSite(site(30).frames, on_sigterm=True)
     return rank.waits(view.Signature("broadcast", "int32", 1, root=0), at=handler, ago=ago)
 
 

@@ -11,7 +11,7 @@ from support.records import (
     world,
 )
 
-from ddpguard._record import facts, view
+from ddpguard._model import facts, view
 
 MISMATCH = "collective-mismatch"
 LOOP = (8, "for batch in loader")
@@ -51,11 +51,11 @@ def test_one_against_one_shows_both_unless_a_rank_condition_tells():
     assert found([first, second]) == [("error", MISMATCH, [0])]
 
 
-@pytest.mark.parametrize(("ago", "ripe"), [(0.5, False), (1.5, True)])
-def test_it_waits_a_second_for_the_ranks_that_have_not_taken_a_side(ago, ripe):
+@pytest.mark.parametrize(("ago", "is_final"), [(0.5, False), (1.5, True)])
+def test_it_waits_a_second_for_the_ranks_that_have_not_taken_a_side(ago, is_final):
     ranks = world(3)
     ranks[0].waits(ago=ago), ranks[1].waits(BARRIER, ago=ago)
-    assert [verdict.ripe for verdict in verdicts(ranks)] == [ripe]
+    assert [verdict.is_final for verdict in verdicts(ranks)] == [is_final]
 
 
 def test_calls_after_a_failure_are_effects():
@@ -194,8 +194,8 @@ def test_ranks_that_installed_the_guard_after_different_calls_are_not_compared()
 def test_loss_keys_are_compared_only_at_a_step_that_all_have_passed():
     ranks = world(3)
     for rank in ranks:
-        rank.step, rank.status.rosters = 5, [facts.Roster("loss key", ("a", "b"), 1, warns=True)]
-    ranks[1].status.rosters.append(facts.Roster("loss key", ("a",), 5, warns=True))
+        rank.step, rank.status.rosters = 5, [facts.NameSet("loss key", ("a", "b"), 1, warns=True)]
+    ranks[1].status.rosters.append(facts.NameSet("loss key", ("a",), 5, warns=True))
     assert found(ranks) == []
     for rank in ranks:
         rank.step = 6
@@ -206,4 +206,4 @@ def test_loss_keys_are_compared_only_at_a_step_that_all_have_passed():
 def test_a_model_that_differs_waits_for_the_ranks_that_have_built_none_yet():
     ranks = models([("a", "parameter", (3,))], [("a", "parameter", (2,))], [])
     ranks[2].models = []
-    assert [verdict.ripe for verdict in verdicts(ranks)] == [False]
+    assert [verdict.is_final for verdict in verdicts(ranks)] == [False]

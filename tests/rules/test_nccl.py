@@ -3,7 +3,7 @@
 import pytest
 from support.records import Rank, channel, found
 
-from ddpguard._record import view
+from ddpguard._model import view
 
 FIRST, SECOND = (channel([0, 1], name, "nccl") for name in "12")
 MAIN, SIDE = 1, 2  # streams
@@ -22,7 +22,7 @@ def test_a_free_host_may_make_its_call_in_any_stream():
     assert found([first, second]) == [("error", "deadlock", [0, 1])]
 
 
-@pytest.mark.parametrize(("flags", "count"), [(view.OTHER_LANE, 0), (0, 1)])
+@pytest.mark.parametrize(("flags", "count"), [(view.OTHER_STREAM, 0), (0, 1)])
 def test_a_call_runs_behind_the_stream_that_it_was_issued_in(flags, count):
     first, second = pair()
     first.queues(on=FIRST, lane=MAIN).queues(on=SECOND, lane=MAIN, flags=flags)

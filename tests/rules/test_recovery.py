@@ -4,7 +4,7 @@ import pytest
 from support.records import BARRIER, NOW, Rank, channel, found, site, told, verdicts, world
 
 from ddpguard._diagnose import engine
-from ddpguard._record import facts, view
+from ddpguard._model import facts, view
 
 SIDE = channel([0, 1], "1")
 MAX = view.Signature("all_reduce", "float32", 4, "MAX", None, (4,))

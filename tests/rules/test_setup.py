@@ -1,7 +1,7 @@
 import pytest
 from support.records import NOW, Rank, found, site, told, world
 
-from ddpguard._record import facts
+from ddpguard._model import facts
 
 FAILURE = facts.Raised("ValueError", "environment variable RANK expected", at=NOW - 5)
 

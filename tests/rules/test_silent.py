@@ -7,20 +7,20 @@ import pytest
 from support.records import ALL_REDUCE, found, site, told, world
 
 from ddpguard._diagnose import engine
-from ddpguard._diagnose.silent import rules
-from ddpguard._record import facts, view
-from ddpguard._record.training import (
+from ddpguard._diagnose.rules.silent import rules
+from ddpguard._model import facts, view
+from ddpguard._model.training import (
     LOADS,
     LOSSES,
     WEIGHTS,
+    AssertedValue,
     BadLoss,
-    Claim,
+    BatchSamples,
     Epoch,
-    Feed,
     Load,
-    Pace,
+    NonFinite,
     Sample,
-    Spoilt,
+    StepTiming,
     Training,
     Weights,
     pack_parts,
@@ -170,7 +170,7 @@ def test_weights_that_are_averaged_after_all_disprove_the_warning():
         {"totals": [0, 1, 1], "final": Sample(9, 0, 9), "loads": (Load("model", 9),)},
         {"totals": [0, 1, 1], "final": Sample(9, 0, 9), "off": (LOADS,)},
         {"totals": [0, 1, 1], "final": Sample(9, 0, 9, settings="lr=")},
-        {"totals": [0, 1, 1, 0], "weights": {"spoilt": Spoilt(4, 5, 5)}},
+        {"totals": [0, 1, 1, 0], "weights": {"spoilt": NonFinite(4, 5, 5)}},
     ],
     ids=str,
 )
@@ -204,7 +204,7 @@ def test_a_short_job_may_end_here_before_another_host_has_signed_in():
 
 def fed(words, **fields):
     batches = tuple(Sample(n, 0, n, parts=words(n), **fields) for n in range(1, 9))
-    return {"feeds": (Feed("m", batches),)}
+    return {"feeds": (BatchSamples("m", batches),)}
 
 
 def test_the_same_batches_whatever_the_constant_inputs():
@@ -317,31 +317,31 @@ def test_samplers_that_may_differ(changes):
 
 def with_bad_losses(updates, spoilt):
     def describe(n):
-        return {"feeds": (Feed("m", bad_losses=(BadLoss(updates[n], updates[n], ()),)),)}
+        return {"feeds": (BatchSamples("m", bad_losses=(BadLoss(updates[n], updates[n], ()),)),)}
 
     return trained(len(updates), describe, spoilt=spoilt)
 
 
 def test_the_first_bad_loss_is_blamed_only_if_it_reached_the_weights():
-    assert found(with_bad_losses([21, 20, 21], Spoilt(16, 32, 32))) == warned("non-finite", 1)
+    assert found(with_bad_losses([21, 20, 21], NonFinite(16, 32, 32))) == warned("non-finite", 1)
     assert found(with_bad_losses([21, 20, 21], None)) == []
 
 
 def test_losses_that_turn_bad_together_name_no_rank():
-    ranks = with_bad_losses([21, 21], Spoilt(16, 32, 32))
+    ranks = with_bad_losses([21, 21], NonFinite(16, 32, 32))
     assert found(ranks) == warned("non-finite")
     assert "step 20" in told(ranks) and "or else every rank's forward" in told(ranks)
 
 
 def test_no_rank_is_blamed_for_a_nan_if_the_losses_of_one_went_unseen():
-    ranks = with_bad_losses([21, 20, 21], Spoilt(16, 32, 32))
+    ranks = with_bad_losses([21, 20, 21], NonFinite(16, 32, 32))
     ranks[1].training = dataclasses.replace(ranks[1].training, feeds=(), off=(LOSSES,))
     assert found(ranks) == warned("non-finite")
     assert "losses of rank 1 were not checked" in told(ranks)
 
 
 def test_a_rank_whose_weights_went_unseen_is_not_taken_for_finite():
-    ranks = with_bad_losses([21, 21], Spoilt(16, 32, 32))
+    ranks = with_bad_losses([21, 21], NonFinite(16, 32, 32))
     amend(ranks[1], spoilt=None)
     ranks[1].training = dataclasses.replace(ranks[1].training, off=(WEIGHTS,))
     assert found(ranks) == warned("non-finite")
@@ -350,7 +350,9 @@ def test_a_rank_whose_weights_went_unseen_is_not_taken_for_finite():
 def paced(waits, mean=0.1, runs=4, **more):
     def describe(n):
         own = {name: values[n] for name, values in more.items()}
-        paces = (Pace(16 * k, 16, 16 * k, mean, waits(n, k), **own) for k in range(1, runs + 1))
+        paces = (
+            StepTiming(16 * k, 16, 16 * k, mean, waits(n, k), **own) for k in range(1, runs + 1)
+        )
         return {"paces": tuple(paces)}
 
     return trained(3, describe)
@@ -371,7 +373,7 @@ def test_a_later_straggler_is_named_while_the_first_is_on_record():
 def test_a_straggler_that_joins_another_is_named_and_neither_twice():
     def describe(n):
         waits = ((k, 0.04 * (n != 1 and (n != 3 or k < 6))) for k in range(1, 13))
-        return {"paces": tuple(Pace(16 * k, 16, 16 * k, 0.1, waited) for k, waited in waits)}
+        return {"paces": tuple(StepTiming(16 * k, 16, 16 * k, 0.1, waited) for k, waited in waits)}
 
     findings = rules.RULES["the check for stragglers"](view.job_of(trained(5, describe)))
     assert [finding.culprit_ranks for finding in findings] == [[1], [3]]
@@ -437,7 +439,7 @@ def claiming(*claims):
 
 
 def claim(digest, number=1, history=0, key="size a.py:1"):
-    return (Claim(key, "size", number, 0, digest, history, str(digest)),)
+    return (AssertedValue(key, "size", number, 0, digest, history, str(digest)),)
 
 
 def test_values_that_differ_or_once_did():

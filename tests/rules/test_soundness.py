@@ -10,7 +10,7 @@ import random
 import pytest
 from support.records import ALL_REDUCE, BARRIER, Rank, channel, found
 
-from ddpguard._record import view
+from ddpguard._model import view
 
 SIGNATURES = [
     ALL_REDUCE,

@@ -1,7 +1,7 @@
 import pytest
 from support.records import BARRIER, NOW, channel, found, site, told, verdicts, world
 
-from ddpguard._record import facts, view
+from ddpguard._model import facts, view
 
 NCCL = [channel([0, 1], name, "nccl") for name in "12"]
 
@@ -53,14 +53,14 @@ def test_a_rank_counts_for_its_side_of_a_cycle_however_fresh_its_wait(ago, heard
 
 
 @pytest.mark.parametrize(
-    ("ago", "has_come", "ripe"), [(0.7, False, False), (0.7, True, True), (2.0, False, True)]
+    ("ago", "has_come", "is_final"), [(0.7, False, False), (0.7, True, True), (2.0, False, True)]
 )
-def test_a_cycle_waits_briefly_for_a_rank_that_has_taken_no_side(ago, has_come, ripe):
+def test_a_cycle_waits_briefly_for_a_rank_that_has_taken_no_side(ago, has_come, is_final):
     ranks = world(3)
     ranks[0].receives(1, ago=ago), ranks[1].waits(BARRIER, ago=ago)
     if has_come:
         ranks[2].waits(BARRIER, ago=0.1)
-    assert [(v.finding.code, v.ripe) for v in verdicts(ranks)] == [("deadlock", ripe)]
+    assert [(v.finding.code, v.is_final) for v in verdicts(ranks)] == [("deadlock", is_final)]
 
 
 def test_a_receive_from_any_rank_needs_only_one_sender():

@@ -6,8 +6,8 @@ from support.versions import needs_torch
 def test_a_fault_turns_off_one_check_on_one_rank_and_causes_no_finding(jobs):
     job = jobs.run(
         """
-        from ddpguard._capture.guard import guard
-        from ddpguard._capture.training import claims, finiteness, hooks, optimizers, pace, samplers, unowned, weights
+        from ddpguard._capture.core.state import guard
+        from ddpguard._capture.training import assert_same, finiteness, hooks, optimizers, samplers, timing, unowned, weights
         import ddpguard
 
         def fail(*_):
@@ -15,8 +15,8 @@ def test_a_fault_turns_off_one_check_on_one_rank_and_causes_no_finding(jobs):
 
         rank = start()
         if rank == 2:
-            weights.Track.sample = finiteness.Losses.note = pace.Stopwatch.after_reduction = fail
-            samplers.Samplers.after_backward = claims.Claims.add = hooks._note_load = unowned.find = fail
+            weights.WeightHistory.sample = finiteness.Losses.note = timing.Stopwatch.after_reduction = fail
+            samplers.Samplers.after_backward = assert_same.AssertedValues.add = hooks._note_load = unowned.find = fail
         if rank == 1:
             optimizers.describe = fail
         model, optimizer = build()
@@ -45,7 +45,7 @@ def test_a_fault_in_posting_leaves_the_rest_of_the_guard_on(jobs):
             state.State._snapshot = None
         for _ in range(4):
             step(model, optimizer)
-        state.current().post(at_once=True)
+        state.current().publish(at_once=True)
         dist.all_reduce(torch.ones(1 + rank))  # here
         """
     )
@@ -57,7 +57,7 @@ def test_what_is_skipped_by_design_is_listed(jobs):
     job = jobs.run(
         """
         import ddpguard
-        from ddpguard._capture.guard import guard
+        from ddpguard._capture.core.state import guard
         start()
         models = [build() for _ in range(5)]
         ddpguard.assert_same(**{f"name{n}": n for n in range(33)})

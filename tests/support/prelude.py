@@ -50,7 +50,7 @@ def settle_in(model, optimizer):
 
     for number in range(30):
         for each in state.current().models.values() if number == 20 else ():
-            each.reductions = each.replica.reductions = 1020
+            each.reductions = each.ddp_state.reductions = 1020
         step(model, optimizer)
 
 

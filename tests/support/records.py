@@ -1,9 +1,9 @@
 """Builds plain records, so that the rules can be tested without processes."""
 
 from ddpguard._diagnose import engine
-from ddpguard._ranks import fold
-from ddpguard._record import facts, view
-from ddpguard._settings import Settings
+from ddpguard._model import facts, view
+from ddpguard._model.ranks import format_ranges
+from ddpguard._model.settings import Settings
 
 NOW = 100_000.0
 GIB = 1 << 30
@@ -14,11 +14,11 @@ GRADIENTS = view.Signature(view.DDP_GRADIENTS, elements=10)
 
 def site(line, *blocks, text="work()"):
     around = tuple(facts.Block(number, header) for number, header in blocks)
-    return facts.Site((facts.Frame("train.py", line, "main", True, text, around),))
+    return facts.CallSite((facts.Frame("train.py", line, "main", True, text, around),))
 
 
 def channel(members, name="0", backend="gloo", timeout=1800.0):
-    ranks = fold(list(members))
+    ranks = format_ranges(list(members))
     return facts.Channel(
         f"{name}|{ranks}|{backend}", name, ranks, backend, backend != "gloo", timeout
     )
@@ -134,8 +134,8 @@ def verdicts(ranks, job=None, **settings):
 
 def found(ranks, job=None, **settings):
     """(severity, code, culprits) of each ripe verdict."""
-    ripe = [verdict.finding for verdict in verdicts(ranks, job, **settings) if verdict.ripe]
-    return [(finding.severity, finding.code, finding.culprit_ranks) for finding in ripe]
+    is_final = [verdict.finding for verdict in verdicts(ranks, job, **settings) if verdict.is_final]
+    return [(finding.severity, finding.code, finding.culprit_ranks) for finding in is_final]
 
 
 def told(ranks, job=None, **settings):

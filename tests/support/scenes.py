@@ -5,10 +5,11 @@ import shutil
 import warnings
 from pathlib import Path
 
-from ddpguard._present import html
-from ddpguard._record import events, facts, folders, view
-from ddpguard._survey import pictures, run
-from ddpguard._survey.attempts import Attempt
+from ddpguard._model import facts, view
+from ddpguard._record import events, folders
+from ddpguard._report.build import pictures, run
+from ddpguard._report.build.attempts import Attempt
+from ddpguard._report.render import html
 from support.records import BARRIER, Rank, channel, site, verdicts, world
 
 HOSTILE = "<script>document.title='run'</script><img src=x>\"'&\x1b[2J\u202e\ud800[bold]"
@@ -62,14 +63,14 @@ def all_different(size, padding=""):
         rank.step = number + 1
         rank.sees(8).places(number % 8).call(ago=200 + number / size)
         signature = view.Signature("all_reduce", "float32", number, "SUM", None, (number,))
-        ranks.append(rank.waits(signature, on=pair, at=facts.Site((frame,)), ago=100))
+        ranks.append(rank.waits(signature, on=pair, at=facts.CallSite((frame,)), ago=100))
     return ranks
 
 
 def hostile():
     """Every text that a record takes from the user holds markup and terminal escapes."""
     frame = facts.Frame(HOSTILE, 3, HOSTILE, True, HOSTILE, (facts.Block(2, HOSTILE),))
-    place = facts.Site((frame,), HOSTILE, HOSTILE, HOSTILE)
+    place = facts.CallSite((frame,), HOSTILE, HOSTILE, HOSTILE)
     ranks = [on_host(Rank(number, 2, LOCAL_RANK=HOSTILE), HOSTILE) for number in range(2)]
     ranks[0].call(at=place).raises(HOSTILE, HOSTILE)
     ranks[1].call(at=place).waits(at=place).sections = facts.Sections((facts.Section(HOSTILE),))

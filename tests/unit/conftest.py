@@ -1,7 +1,7 @@
 import pytest
 
-from ddpguard._capture.recorder import Recorder
-from ddpguard._record import facts
+from ddpguard._capture.core.recorder import Recorder
+from ddpguard._model import facts
 from ddpguard._record.writer import RecordWriter
 
 

@@ -3,10 +3,10 @@
 import pytest
 
 from ddpguard._diagnose.verdict import Verdict, as_warning, error
-from ddpguard._monitor.announcer import Announcer
 from ddpguard._monitor.journal import Journal
+from ddpguard._monitor.publisher import Publisher
 from ddpguard._record import events
-from ddpguard._survey.attempts import Attempt
+from ddpguard._report.build.attempts import Attempt
 
 
 def warning(code, *culprits):
@@ -14,12 +14,12 @@ def warning(code, *culprits):
 
 
 def suspicion():
-    return Verdict(warning("rank-died", 1).finding, passing=True, is_suspicion=True)
+    return Verdict(warning("rank-died", 1).finding, is_transient=True, is_suspicion=True)
 
 
 @pytest.fixture
-def announcer(tmp_path):
-    return Announcer(Journal(str(tmp_path)))
+def publisher(tmp_path):
+    return Publisher(Journal(str(tmp_path)))
 
 
 @pytest.fixture
@@ -31,40 +31,40 @@ def standing(tmp_path):
     return read
 
 
-def test_each_new_straggler_is_announced_once(announcer, standing):
+def test_each_new_straggler_is_announced_once(publisher, standing):
     for now, ranks in [(0, [1]), (1, [1]), (20, [1, 7]), (21, [7]), (4000, [7]), (9000, [7])]:
-        announcer.announce([warning("straggler", rank) for rank in ranks], now)
+        publisher.announce([warning("straggler", rank) for rank in ranks], now)
     assert [ranks for _, ranks in standing()] == [[1], [7], [7], [7]]
 
 
-def test_one_fault_of_many_groups_or_more_and_more_ranks_is_one_warning(announcer, standing):
-    announcer.announce([warning("duplicate-data", n, n + 1) for n in range(0, 64, 2)], 0)
-    announcer.announce([warning("duplicate-data", n, n + 1) for n in range(0, 64, 2)], 100)
-    announcer.announce([warning("device-memory-low", 0)], 100)
-    announcer.announce([warning("device-memory-low", 0, 1)], 101)
+def test_one_fault_of_many_groups_or_more_and_more_ranks_is_one_warning(publisher, standing):
+    publisher.announce([warning("duplicate-data", n, n + 1) for n in range(0, 64, 2)], 0)
+    publisher.announce([warning("duplicate-data", n, n + 1) for n in range(0, 64, 2)], 100)
+    publisher.announce([warning("device-memory-low", 0)], 100)
+    publisher.announce([warning("device-memory-low", 0, 1)], 101)
     assert len(standing()) == 2
 
 
-def test_a_warning_that_proves_untrue_is_withdrawn_in_one_line(announcer, standing, capsys):
-    announcer.announce([warning("replicas-diverged", 0, 1)], 0)
-    announcer.withdraw(lambda _: "")
+def test_a_warning_that_proves_untrue_is_withdrawn_in_one_line(publisher, standing, capsys):
+    publisher.announce([warning("replicas-diverged", 0, 1)], 0)
+    publisher.withdraw(lambda _: "")
     assert len(standing()) == 1 and capsys.readouterr()
-    announcer.withdraw(lambda _: "they are equal again")
-    announcer.withdraw(lambda _: "they are equal again")
+    publisher.withdraw(lambda _: "they are equal again")
+    publisher.withdraw(lambda _: "they are equal again")
     line = "ddpguard: the warning `replicas-diverged` is withdrawn: they are equal again\n"
     assert (standing(), capsys.readouterr().err) == ([], line)
 
 
-def test_a_job_that_fails_at_once_gets_only_the_error(announcer, standing):
-    announcer.announce([suspicion()], 0)
-    announcer.announce([Verdict(error("rank-died", "summary", [1], [], [], "fix"))], 0.5)
-    announcer.close_suspicion(10, is_over=True)
+def test_a_job_that_fails_at_once_gets_only_the_error(publisher, standing):
+    publisher.announce([suspicion()], 0)
+    publisher.announce([Verdict(error("rank-died", "summary", [1], [], [], "fix"))], 0.5)
+    publisher.close_suspicion(10, is_over=True)
     assert standing() == [("error", [1])]
 
 
-def test_a_fault_that_is_caught_again_and_again_is_announced_once(announcer, standing, capsys):
+def test_a_fault_that_is_caught_again_and_again_is_announced_once(publisher, standing, capsys):
     for now in range(0, 50, 10):
-        announcer.announce([suspicion()], now)
-        announcer.close_suspicion(now + 1, is_over=False)
+        publisher.announce([suspicion()], now)
+        publisher.close_suspicion(now + 1, is_over=False)
     assert standing() == [("warning", [1])]
     assert capsys.readouterr().err.count("the script handled") == 1

@@ -9,17 +9,17 @@ import pytest
 import torch
 from support.records import told, verdicts, world
 
-from ddpguard._capture.training.claims import Claims
-from ddpguard._capture.training.readings import Readings
+from ddpguard._capture.training.assert_same import AssertedValues
+from ddpguard._capture.training.device_reads import DeviceReads
+from ddpguard._model.training import Training
 from ddpguard._record import codec
-from ddpguard._record.training import Training
 
 
 def claimed(name, *values):
     """Gives ranks that each passed one of `values`."""
     ranks = world(len(values))
     for rank, value in zip(ranks, values):
-        claims = Claims(Readings(), lambda _: None)
+        claims = AssertedValues(DeviceReads(), lambda _: None)
         claims.add(name, value, 0)
         rank.training = codec.loads(Training, codec.dumps(Training(claims=claims.all)))
     return ranks

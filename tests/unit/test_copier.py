@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from ddpguard._finding import Finding
+from ddpguard._model.finding import Finding
 from ddpguard._record import copier, events, folders, live, sources
 
 

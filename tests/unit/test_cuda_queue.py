@@ -4,9 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from ddpguard._capture import completion, torch_access
-from ddpguard._capture.recorder import encode
-from ddpguard._record import facts, view
+from ddpguard._capture import torch_compat
+from ddpguard._capture.comms import completion
+from ddpguard._capture.core.recorder import encode
+from ddpguard._model import facts, view
 
 
 @pytest.fixture
@@ -22,8 +23,8 @@ def events(monkeypatch):
             return self.is_done
 
     cuda = SimpleNamespace(Event=Event, current_stream=lambda device: None)
-    monkeypatch.setattr(torch_access, "torch", lambda: SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(torch_access, "current_stream", lambda device: 0)
+    monkeypatch.setattr(torch_compat, "torch", lambda: SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(torch_compat, "current_stream", lambda device: 0)
     return recorded
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from ddpguard._doctor import checks
-from ddpguard._record.facts import Gpu
+from ddpguard._cli.doctor import checks
+from ddpguard._model.facts import Gpu
 
 PLACE = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "node0", "MASTER_PORT": "29500"}
 

@@ -12,13 +12,13 @@ from support.records import BARRIER, NOW, found, world
 from support.versions import TORCH
 
 from ddpguard._diagnose import engine
-from ddpguard._exchange import summary
-from ddpguard._exchange.follower import Follower
-from ddpguard._exchange.leader import Leader
-from ddpguard._exchange.link import Address, Message
-from ddpguard._exchange.peer import Peer
-from ddpguard._exchange.store import MOST_BYTES, Store
-from ddpguard._record import view
+from ddpguard._model import view
+from ddpguard._monitor.cluster import summary
+from ddpguard._monitor.cluster.follower import Follower
+from ddpguard._monitor.cluster.leader import Leader
+from ddpguard._monitor.cluster.link import Address, Message
+from ddpguard._monitor.cluster.peer import Peer
+from ddpguard._monitor.cluster.store import MOST_BYTES, Store
 
 
 @pytest.fixture
@@ -57,16 +57,16 @@ def ranks():
 
 
 def sealed(version=1):
-    return summary.seal(summary.Summary(version, NOW, summary.pack(ranks(), True)))
+    return summary.encode_value(summary.Summary(version, NOW, summary.pack(ranks(), True)))
 
 
 def test_a_summary_gives_the_same_verdict_whatever_the_senders_clock():
     peer = Peer()
-    assert peer.hear(summary.unseal(summary.Summary, sealed()), now=5 * NOW)
+    assert peer.hear(summary.decode_value(summary.Summary, sealed()), now=5 * NOW)
     assert found(peer.ranks) == found(ranks()) == [("error", "collective-mismatch", [2])]
     assert peer.ranks[0].since(peer.ranks[0].calls[-1].at) == pytest.approx(5)
     assert peer.ranks[2].status.uncaught.at == pytest.approx(5 * NOW - 4)
-    assert not peer.hear(summary.unseal(summary.Summary, sealed()), now=6 * NOW)
+    assert not peer.hear(summary.decode_value(summary.Summary, sealed()), now=6 * NOW)
 
 
 @pytest.fixture
@@ -120,7 +120,7 @@ def test_the_leader_waits_neither_for_a_host_that_has_heard_nor_for_one_that_has
     ids=["empty", "junk", "newer", "cut", "deep", "bomb"],
 )
 def test_malformed_data_is_refused(data):
-    assert summary.unseal(summary.Summary, data) is None
+    assert summary.decode_value(summary.Summary, data) is None
 
 
 def test_wrong_values_in_a_well_formed_summary_never_crash_the_reader():
@@ -132,7 +132,7 @@ def test_wrong_values_in_a_well_formed_summary_never_crash_the_reader():
             holder, key = holder[key], rng.randrange(len(holder[key]))
         holder[key] = rng.choice([None, -1, 0, 2, 10**30, "x", [], {}, 1.5, float("nan")])
         peer, data = Peer(), b"\x01" + zlib.compress(json.dumps(whole).encode())
-        if peer.hear(summary.unseal(summary.Summary, data), NOW):
+        if peer.hear(summary.decode_value(summary.Summary, data), NOW):
             engine.diagnose(view.job_of(peer.ranks))
             accepted += 1
     assert 0 < accepted < 1500

@@ -1,6 +1,7 @@
 """The names on which the members of a group agree."""
 
-from ddpguard._capture import group_names, torch_access
+from ddpguard._capture import torch_compat
+from ddpguard._capture.comms import group_names
 
 
 class Group:
@@ -19,7 +20,7 @@ def names_on_a_rank(*groups):
 
 
 def test_split_groups_are_named_by_members_and_order_and_not_by_torchs_hash(monkeypatch):
-    monkeypatch.setattr(torch_access, "describe_group", lambda group: group.described)
+    monkeypatch.setattr(torch_compat, "describe_group", lambda group: group.described)
     ours = names_on_a_rank(Group("a1", [0, 1]), Group("b2", [0, 2]), Group("c3", [0, 1]))
     theirs = names_on_a_rank(Group("d4", [0, 1]), Group("e5", [0, 1]))
     assert [ours[0], ours[2]] == theirs and len(set(theirs)) == 2

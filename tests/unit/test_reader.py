@@ -4,19 +4,20 @@ import random
 
 import pytest
 
-from ddpguard._capture.recorder import encode
-from ddpguard._record import facts, layout, view
-from ddpguard._record.reader import RecordReader, record_stems
-from ddpguard._record.training import Training
+from ddpguard._capture.core.recorder import encode
+from ddpguard._model import facts, view
+from ddpguard._model.training import Training
+from ddpguard._record import layout
+from ddpguard._record.reader import RecordReader, record_prefixes
 
 UNFINISHED = (view.BLOCKED, view.QUEUED, view.FAILED)
 
 
 @pytest.fixture
 def reader(recorder, tmp_path):
-    recorder.writer.post(layout.STATUS_BOARD, facts.Status(facts.READY))
+    recorder.writer.publish(layout.STATUS_AREA, facts.Status(facts.READY))
     recorder.writer.reveal()
-    opened = RecordReader(record_stems(str(tmp_path))[0])
+    opened = RecordReader(record_prefixes(str(tmp_path))[0])
     yield opened
     opened.close()
 
@@ -35,6 +36,6 @@ def test_a_shallow_read_has_every_unfinished_call_also_once_the_ring_has_wrapped
 def test_a_board_is_read_once_it_is_written_and_again_when_it_changes(recorder, reader):
     assert reader.read().stacks == facts.Stacks()
     for serial in (1, 2, 3):
-        recorder.writer.post(layout.TRAINING_BOARD, Training(serial=serial))
-        recorder.writer.post(layout.STACKS_BOARD, facts.Stacks(float(serial)))
+        recorder.writer.publish(layout.TRAINING_AREA, Training(serial=serial))
+        recorder.writer.publish(layout.STACKS_AREA, facts.Stacks(float(serial)))
         assert (reader.read(0.0, 4).training.serial, reader.read().stacks.at) == (serial, serial)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ddpguard._secrets import mask, mask_comparably, mask_difference, mask_source
+from ddpguard._model.secrets import mask, mask_comparably, mask_difference, mask_source
 
 SECRET = "Canary" + "0Ab1Cd2Ef3Gh4Ij5Kl6Mn7Op8Qr9St"
 PEM = "-----{} RSA PRIVATE" + " KEY-----"

@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 import ddpguard
-from ddpguard import _ranks, _settings
+from ddpguard._model import settings
 
 
 @pytest.mark.parametrize(
@@ -12,12 +12,12 @@ from ddpguard import _ranks, _settings
     [(90, 90), ("90s", 90), ("5m", 300), (" 1.5H ", 5400), (timedelta(minutes=2), 120)],
 )
 def test_times(value, seconds):
-    assert _settings.parse("timeout", value) == seconds
+    assert settings.parse("timeout", value) == seconds
 
 
 def test_keywords_win_over_variables():
-    settings = _settings.resolve({"timeout": 5}, {"DDPGUARD_TIMEOUT": "9", "DDPGUARD_STRICT": "1"})
-    assert (settings.timeout, settings.strict, settings.warn_after) == (5, True, 60)
+    chosen = settings.resolve({"timeout": 5}, {"DDPGUARD_TIMEOUT": "9", "DDPGUARD_STRICT": "1"})
+    assert (chosen.timeout, chosen.strict, chosen.warn_after) == (5, True, 60)
 
 
 @pytest.mark.parametrize(
@@ -31,17 +31,17 @@ def test_keywords_win_over_variables():
 )
 def test_a_wrong_setting_is_named(keywords, environ, message):
     with pytest.raises(ddpguard.SettingsError, match=message):
-        _settings.resolve(keywords, environ)
+        settings.resolve(keywords, environ)
 
 
 def test_disable_wins_over_everything():
-    assert _settings.resolve({"timeout": "never"}, {"DDPGUARD_DISABLE": "1"}).disable
+    assert settings.resolve({"timeout": "never"}, {"DDPGUARD_DISABLE": "1"}).disable
 
 
-def test_folded_ranks_unfold_to_themselves():
+def test_ranges_of_ranks_parse_to_themselves():
     rng = random.Random(0)
     for _ in range(300):
-        ranks = rng.sample(range(40), rng.randrange(1, 30))
-        for order in (ranks, sorted(ranks)):
-            assert list(_ranks.unfold(_ranks.fold(order))) == order
-    assert _ranks.name_ranks([5, 0, 1, 2]) == "ranks 0-2, 5"
+        chosen = rng.sample(range(40), rng.randrange(1, 30))
+        for order in (chosen, sorted(chosen)):
+            assert list(ranks.parse_ranges(ranks.format_ranges(order))) == order
+    assert chosen.name_ranks([5, 0, 1, 2]) == "chosen 0-2, 5"

@@ -1,8 +1,8 @@
 import pickle
 
 from ddpguard import Finding, FindingError, Location
-from ddpguard._errors import in_place_of
-from ddpguard._present import text
+from ddpguard._model.errors import in_place_of
+from ddpguard._outputs import text
 from ddpguard._record import frames
 
 FINDING = Finding(

@@ -7,22 +7,22 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ddpguard._capture import torch_access
-from ddpguard._capture.failsafe import Check
-from ddpguard._capture.guard import guard
+from ddpguard._capture import torch_compat
+from ddpguard._capture.core.failsafe import Check
+from ddpguard._capture.core.state import guard
 from ddpguard._capture.training import fingerprints, nesting, optimizers, unowned
+from ddpguard._capture.training.device_reads import DeviceReads
 from ddpguard._capture.training.history import History, is_due
-from ddpguard._capture.training.pace import Stopwatch
-from ddpguard._capture.training.readings import Readings
-from ddpguard._record.facts import Status
-from ddpguard._record.training import pack_parts
+from ddpguard._capture.training.timing import Stopwatch
+from ddpguard._model.facts import Status
+from ddpguard._model.training import pack_parts
 
 WEIGHTS = torch.randn(64, 32, 3, 3, generator=torch.Generator().manual_seed(0))
 
 
 def take(*tensors):
     found = []
-    fingerprints.take(Readings(), tensors, found.extend)
+    fingerprints.take(DeviceReads(), tensors, found.extend)
     return found
 
 
@@ -57,8 +57,8 @@ def test_any_tensor_gets_a_number_and_only_a_bad_one_gets_nan():
 
 @pytest.mark.parametrize("row", [[1, -1], [1e300, 0], [math.inf, 1], [math.nan, 1]])
 def test_numbers_that_no_tensor_gives_are_taken_for_unreadable(row):
-    found, readings = [], SimpleNamespace(read=lambda _, receive: receive([row]))
-    fingerprints.take(readings, [WEIGHTS], found.extend)
+    found, reads = [], SimpleNamespace(read=lambda _, receive: receive([row]))
+    fingerprints.take(reads, [WEIGHTS], found.extend)
     assert pack_parts(found) == pack_parts([0.0])
 
 
@@ -99,13 +99,13 @@ def test_parameters_are_named_without_a_look_at_local_variables(monkeypatch):
 def test_a_fault_in_a_late_reading_turns_off_only_its_own_check(monkeypatch):
     event = SimpleNamespace(record=lambda _: None, query=lambda: True)
     cuda = SimpleNamespace(Event=lambda: event, current_stream=lambda _: None)
-    monkeypatch.setattr(torch_access, "torch", lambda: SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(torch_compat, "torch", lambda: SimpleNamespace(cuda=cuda))
     monkeypatch.setattr(guard, "on", True)
     monkeypatch.setattr(guard, "status", Status())
-    readings, faulty, sound, seen = Readings(), Check("one"), Check("another"), []
-    readings.under(faulty).when_reached(0, lambda: math.sqrt(-1))
-    readings.under(sound).when_reached(0, lambda: seen.append(1))
-    readings.poll()
+    reads, faulty, sound, seen = DeviceReads(), Check("one"), Check("another"), []
+    reads.under(faulty).when_reached(0, lambda: math.sqrt(-1))
+    reads.under(sound).when_reached(0, lambda: seen.append(1))
+    reads.poll()
     assert (faulty.is_on, sound.is_on, seen) == (False, True, [1])
     assert [text.split()[0] for text in guard.status.unchecked] == ["one"]
 
@@ -147,15 +147,15 @@ def test_on_a_gpu_the_wait_is_read_from_events_once_they_are_complete(monkeypatc
         record=lambda _: None, query=lambda: bool(done), elapsed_time=lambda _: 20
     )
     cuda = SimpleNamespace(Event=lambda: event, current_stream=lambda _: None)
-    monkeypatch.setattr(torch_access, "torch", lambda: SimpleNamespace(cuda=cuda))
-    recorder, readings = SimpleNamespace(waited=0.0, spans=None), Readings()
-    stopwatch = Stopwatch(recorder, readings, lambda _: None)
+    monkeypatch.setattr(torch_compat, "torch", lambda: SimpleNamespace(cuda=cuda))
+    recorder, reads = SimpleNamespace(waited=0.0, spans=None), DeviceReads()
+    stopwatch = Stopwatch(recorder, reads, lambda _: None)
     for step in range(1, 33):
         if recorder.spans is not None:
             recorder.spans += [(event, event)] * 2
         stopwatch.after_reduction(step, step, 0)
-    readings.poll()
+    reads.poll()
     assert stopwatch.paces == ()
     done.append(True)
-    readings.poll()
+    reads.poll()
     assert [(pace.step, pace.waited) for pace in stopwatch.paces] == [(32, 0.04)]

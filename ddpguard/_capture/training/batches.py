@@ -7,10 +7,10 @@ import math
 import zlib
 from typing import Any, Callable, Tuple
 
-from ddpguard._capture import torch_access
+from ddpguard._capture import torch_compat
 from ddpguard._capture.training import fingerprints, nesting
-from ddpguard._capture.training.readings import Readings
-from ddpguard._record.training import UNREAD, Sample
+from ddpguard._capture.training.device_reads import DeviceReads
+from ddpguard._model.training import UNREAD, Sample
 
 Inputs = Tuple[Any, Any]  # a forward pass's arguments and keywords
 
@@ -20,11 +20,11 @@ _MOST_VISITS, _MOST_TENSORS = 256, 12
 def _leaves(inputs: Inputs) -> list[tuple[str, Any]]:
     named = [*((f"input {n}", value) for n, value in enumerate(inputs[0])), *inputs[1].items()]
     found = (leaf for name, value in named for leaf in nesting.leaves(value, name, _MOST_VISITS))
-    return [(path, torch_access.as_plain(value)) for path, value in found]
+    return [(path, torch_compat.as_plain(value)) for path, value in found]
 
 
 def tensors_of(inputs: Inputs) -> list[tuple[str, Any]]:
-    return [leaf for leaf in _leaves(inputs) if torch_access.is_readable(leaf[1])]
+    return [leaf for leaf in _leaves(inputs) if torch_compat.is_readable(leaf[1])]
 
 
 def _measure_the_rest(leaves: list[tuple[str, Any]]) -> tuple[int, int]:
@@ -52,14 +52,14 @@ def _measure_the_rest(leaves: list[tuple[str, Any]]) -> tuple[int, int]:
 
 def _elements(value: Any) -> int:
     try:
-        return int(value.numel()) if issubclass(type(value), torch_access.torch().Tensor) else 0
+        return int(value.numel()) if issubclass(type(value), torch_compat.torch().Tensor) else 0
     except (RuntimeError, TypeError):  # a subclass with no size of its own
         return 0
 
 
 def random_state(device: Any) -> Any:
     """Return a copy of the generators' state, which is on the host. It draws no number."""
-    torch = torch_access.torch()
+    torch = torch_compat.torch()
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])
@@ -67,17 +67,17 @@ def random_state(device: Any) -> Any:
 
 
 def take(
-    readings: Readings, inputs: Inputs, loss: Any, moment: Sample, receive: Callable[[Sample], None]
+    reads: DeviceReads, inputs: Inputs, loss: Any, moment: Sample, receive: Callable[[Sample], None]
 ) -> None:
     """Give `receive` the moment with a word and a size for each input, and `loss`, if any."""
     leaves = _leaves(inputs)
     # A lone number is a step or a rate, far more often than it is the data.
     tensors = [value for _, value in leaves if _elements(value) > 1]
     tensors = sorted(tensors, key=lambda tensor: -_elements(tensor))[:_MOST_TENSORS]
-    are_read = list(map(torch_access.is_readable, tensors))
+    are_read = list(map(torch_compat.is_readable, tensors))
     rest, size = _measure_the_rest(leaves)
     sizes = " ".join(map(str, [size, *map(_elements, tensors)]))
-    has_loss = torch_access.is_readable(loss) and loss.numel() == 1
+    has_loss = torch_compat.is_readable(loss) and loss.numel() == 1
 
     def spell(found: list[float]) -> None:
         digests = [rest, *(zlib.crc32(b"%.10g" % number) for number in found[:-1])]
@@ -85,4 +85,4 @@ def take(
         outcome = round(found[-1], 6) if has_loss and math.isfinite(found[-1]) else None
         receive(dataclasses.replace(moment, parts=" ".join(words), sizes=sizes, loss=outcome))
 
-    fingerprints.take(readings, [*tensors, loss if has_loss else None], spell)
+    fingerprints.take(reads, [*tensors, loss if has_loss else None], spell)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ddpguard._capture.failsafe import Check
-from ddpguard._capture.guard import guard
-from ddpguard._record import training as record
+from ddpguard._capture.core.failsafe import Check
+from ddpguard._capture.core.state import guard
+from ddpguard._model import training as record
 
 
 def _stop_timing() -> None:

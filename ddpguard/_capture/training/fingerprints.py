@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, Callable, Sequence
 
-from ddpguard._capture import torch_access
-from ddpguard._capture.guard import guard
-from ddpguard._capture.training.readings import Readings
+from ddpguard._capture import torch_compat
+from ddpguard._capture.core.state import guard
+from ddpguard._capture.training.device_reads import DeviceReads
 
 ELEMENTS = 4096  # of each tensor, evenly spread, so the cost does not grow with the model
 _TENSORS_AT_ONCE, _BYTES_AT_ONCE = 64, 1 << 20
@@ -19,15 +19,15 @@ def spread(tensor: Any, most: int = ELEMENTS) -> Any:
     """Return up to `most` elements: as a view, if the tensor is dense."""
     count = tensor.numel()
     stride = 1 if count <= most else -(-count // most) | 1  # odd, so as not to follow one column
-    if not torch_access.is_dense(tensor):
-        places = torch_access.torch().arange(0, count, stride, device=tensor.device)
+    if not torch_compat.is_dense(tensor):
+        places = torch_compat.torch().arange(0, count, stride, device=tensor.device)
         return tensor.reshape(-1) if stride == 1 else tensor.take(places)  # no whole copy
     return tensor.as_strided((-(-count // stride),), (stride,))
 
 
 def _project(tensors: Sequence[Any], with_sums: bool) -> Any:
     """A row for each tensor. In float64, so that the order of summation does not show."""
-    torch = torch_access.torch()
+    torch = torch_compat.torch()
     views = [spread(tensor) for tensor in tensors]
     width = -(-max(view.numel() for view in views) // _SUMS) * _SUMS
     padding = views[0].new_zeros(width)
@@ -51,28 +51,28 @@ def _fingerprint(projection: float, squares: float) -> float:
 
 
 def take(
-    readings: Readings, tensors: Sequence[Any], receive: Callable[[list[float]], None]
+    reads: DeviceReads, tensors: Sequence[Any], receive: Callable[[list[float]], None]
 ) -> None:
     """Give `receive` a number for each: NaN if it is not finite, 0 if it cannot be read."""
-    _take(readings, tensors, False, lambda found, _: receive(found))
+    _take(reads, tensors, False, lambda found, _: receive(found))
 
 
 def take_with_sums(
-    readings: Readings, tensors: Sequence[Any], receive: Callable[[list[float], list[float]], None]
+    reads: DeviceReads, tensors: Sequence[Any], receive: Callable[[list[float], list[float]], None]
 ) -> None:
     """Like `take`, and add sums that are linear in the elements, so they show a direction."""
-    _take(readings, tensors, True, receive)
+    _take(reads, tensors, True, receive)
 
 
 def _take(
-    readings: Readings,
+    reads: DeviceReads,
     tensors: Sequence[Any],
     with_sums: bool,
     receive: Callable[[list[float], list[float]], None],
 ) -> None:
     places: dict[tuple[Any, Any], list[int]] = {}
     for place, tensor in enumerate(tensors):
-        if torch_access.is_readable(tensor):
+        if torch_compat.is_readable(tensor):
             places.setdefault((tensor.device, tensor.dtype), []).append(place)
     batches = [
         alike[start : start + _TENSORS_AT_ONCE]
@@ -101,14 +101,14 @@ def _take(
         return fill
 
     for number, projection in enumerate(projections):
-        readings.read(projection, collect(number))
+        reads.read(projection, collect(number))
     if not batches:
         receive(found, [])
 
 
 def exact_digest(tensor: Any) -> Any:
     """An int64 scalar that depends on every byte and its place."""
-    torch = torch_access.torch()
+    torch = torch_compat.torch()
     data = tensor.new_empty(tensor.shape).copy_(tensor).view(-1).view(torch.uint8)
     digest = torch.zeros((), dtype=torch.int64, device=data.device)
     mixed = torch.arange(1, min(len(data), _BYTES_AT_ONCE) + 1, device=data.device) * 2654435761

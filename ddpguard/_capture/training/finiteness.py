@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any, Callable
 
-from ddpguard._capture import sites, torch_access
+from ddpguard._capture import torch_compat
+from ddpguard._capture.core import callsites
 from ddpguard._capture.training import batches
-from ddpguard._capture.training.readings import Readings
-from ddpguard._record.facts import Site
-from ddpguard._record.training import BadLoss
+from ddpguard._capture.training.device_reads import DeviceReads
+from ddpguard._model.facts import CallSite
+from ddpguard._model.training import BadLoss
 
 _MOST_INPUTS, _MOST_KEPT = 4, 4
 _PASSES_AT_ONCE = 16  # on a GPU, their flags come to the host together
@@ -20,19 +21,19 @@ def _kind(total: float) -> str:
 
 
 class Losses:
-    def __init__(self, readings: Readings, on_bad: Callable[[], None]) -> None:
+    def __init__(self, reads: DeviceReads, on_bad: Callable[[], None]) -> None:
         self.bad: tuple[BadLoss, ...] = ()
-        self._readings, self._on_bad = readings, on_bad
+        self._reads, self._on_bad = reads, on_bad
         self._sums: list[Any] = []
         self._passes: list[tuple[int, int, list[str] | None]] = []
-        self._site: Site | None = None
+        self._site: CallSite | None = None
 
     def note(self, roots: Any, inputs: batches.Inputs | None, update: int, step: int) -> None:
         loss = roots[0] if type(roots) in (list, tuple) and roots else roots
-        if torch_access.is_finite_cpu_scalar(loss):
+        if torch_compat.is_finite_cpu_scalar(loss):
             if self.bad:
                 self.forget_before(update)
-        elif torch_access.is_readable(loss := torch_access.as_plain(loss)):
+        elif torch_compat.is_readable(loss := torch_compat.as_plain(loss)):
             self._sum(loss, inputs, update, step)
 
     def _sum(self, loss: Any, inputs: batches.Inputs | None, update: int, step: int) -> None:
@@ -43,7 +44,7 @@ class Losses:
         near = [(name, tensor) for name, tensor in floats if tensor.device == loss.device]
         near = sorted(near, key=lambda entry: -entry[1].numel())
         near = near[:_MOST_INPUTS] if loss.is_cuda else near
-        torch = torch_access.torch()
+        torch = torch_compat.torch()
         try:
             tensors = [loss, *(tensor for _, tensor in near)]
             self._sums += [tensor.detach().sum(dtype=torch.float32) for tensor in tensors]
@@ -51,15 +52,15 @@ class Losses:
             return
         is_known = bool(named) and (bool(near) or not floats)
         self._passes.append((update, step, [name for name, _ in near] if is_known else None))
-        self._site = self._site or sites.here()
+        self._site = self._site or callsites.here()
         if not loss.is_cuda or len(self._passes) >= _PASSES_AT_ONCE:
             self.flush()
 
     def flush(self) -> None:
         sums, passes, self._sums, self._passes = self._sums, self._passes, [], []
         if sums:
-            stacked = torch_access.torch().stack(sums)
-            self._readings.read(stacked, lambda totals: self._receive(passes, totals))
+            stacked = torch_compat.torch().stack(sums)
+            self._reads.read(stacked, lambda totals: self._receive(passes, totals))
 
     def _receive(self, passes: list[tuple[int, int, list[str] | None]], totals: Any) -> None:
         rest = iter(totals)
@@ -70,7 +71,7 @@ class Losses:
             elif len(self.bad) < _MOST_KEPT and not (self.bad and self.bad[-1].update == update):
                 faults = [f"{n[:60]} held {_kind(t)}" for n, t in inputs if not math.isfinite(t)]
                 known = None if names is None else tuple(faults[:_MOST_INPUTS])
-                self.bad += (BadLoss(update, step, known, self._site or Site()),)
+                self.bad += (BadLoss(update, step, known, self._site or CallSite()),)
                 self._on_bad()
 
     def forget_before(self, update: int) -> None:

@@ -7,23 +7,25 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
-from ddpguard._capture import ddp, sites, torch_access
-from ddpguard._capture.guard import guard, warn
-from ddpguard._capture.patching import before, patch
+from ddpguard._capture import torch_compat
+from ddpguard._capture.comms import ddp
+from ddpguard._capture.core import callsites
+from ddpguard._capture.core.patching import before, patch
+from ddpguard._capture.core.state import guard, warn
 from ddpguard._capture.training import checks, state, unowned
 from ddpguard._capture.training.optimizers import optimizers
-from ddpguard._record.training import Load
+from ddpguard._model.training import Load
 
 
-def _before_forward(replica: ddp.Replica) -> None:
-    if not _note_forward(replica):
-        replica.inputs = None  # no check will let go of them
+def _before_forward(ddp_state: ddp.DdpState) -> None:
+    if not _note_forward(ddp_state):
+        ddp_state.inputs = None  # no check will let go of them
 
 
 @checks.MODELS
-def _note_forward(replica: ddp.Replica) -> bool:
+def _note_forward(ddp_state: ddp.DdpState) -> bool:
     known = state.current()
-    model = known.model_of(replica)
+    model = known.model_of(ddp_state)
     if model is not None:
         model.before_forward()
     known.time_forward()
@@ -31,8 +33,8 @@ def _note_forward(replica: ddp.Replica) -> bool:
 
 
 @checks.MODELS
-def _note_wrapper(replica: ddp.Replica) -> None:
-    state.current().model_of(replica)
+def _note_wrapper(ddp_state: ddp.DdpState) -> None:
+    state.current().model_of(ddp_state)
 
 
 @checks.CLAIMS
@@ -61,13 +63,13 @@ def _note_load(what: str) -> None:
     if guard.recorder is not None:
         known = state.current()
         step = max([guard.recorder.step, *(model.step for model in known.models.values())])
-        known.note_load(Load(what, step, sites.here()))
+        known.note_load(Load(what, step, callsites.here()))
 
 
 @checks.LOADS
 def _before_model_load(module: Any, *_: Any, **__: Any) -> None:
     """Before there is a wrapper it does not count, since DDP then copies rank 0's weights."""
-    owned = {id(p()) for replica in list(ddp.replicas.values()) for p in replica.parameters}
+    owned = {id(p()) for ddp_state in list(ddp.ddp_states.values()) for p in ddp_state.parameters}
     owned.discard(id(None))
     if owned and any(id(parameter) in owned for _, parameter in unowned.parameters_in(module)):
         _note_load("model")
@@ -99,7 +101,7 @@ def _after_fetch(seconds: float) -> None:
     if known.stopwatch is not None:
         known.stopwatch.loading += seconds
     for model in known.models.values():
-        if model.replica.inputs is not None or model.sampled is not None:
+        if model.ddp_state.inputs is not None or model.sampled is not None:
             model.between_steps()
 
 
@@ -118,12 +120,12 @@ def _wrap_fetch(original: Any) -> Any:
 
 
 def install() -> None:
-    torch = torch_access.torch()
+    torch = torch_compat.torch()
     ddp.on_new.append(_note_wrapper)
     ddp.on_forward.append(_before_forward)
     patch(torch.optim.Optimizer, "add_param_group", before(_before_new_parameters))
     patch(torch.optim.Optimizer, "load_state_dict", before(_before_optimizer_load))
     patch(torch.nn.Module, "load_state_dict", before(_before_model_load))
     patch(torch.utils.data.distributed.DistributedSampler, "__iter__", _wrap_shuffle)
-    module, iterator = torch_access.LOADER_ITERATOR
+    module, iterator = torch_compat.LOADER_ITERATOR
     patch(getattr(sys.modules[module], iterator), "__next__", _wrap_fetch)

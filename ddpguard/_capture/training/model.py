@@ -10,16 +10,16 @@ import functools
 import weakref
 from typing import Any, Callable
 
-from ddpguard._capture import torch_access
-from ddpguard._capture.ddp import Replica
-from ddpguard._capture.guard import guard
-from ddpguard._capture.torch_access import gradient_version
+from ddpguard._capture import torch_compat
+from ddpguard._capture.comms.ddp import DdpState
+from ddpguard._capture.core.state import guard
+from ddpguard._capture.torch_compat import gradient_version
 from ddpguard._capture.training import batches, checks, fingerprints, history, optimizers, unowned
+from ddpguard._capture.training.device_reads import DeviceReads
 from ddpguard._capture.training.finiteness import Losses
 from ddpguard._capture.training.modes import Unobserved
-from ddpguard._capture.training.readings import Readings
-from ddpguard._capture.training.weights import Track
-from ddpguard._record.training import Feed, Sample, Weights
+from ddpguard._capture.training.weights import WeightHistory
+from ddpguard._model.training import BatchSamples, Sample, Weights
 
 _EXTRA_CHECKS = 8  # for non-finite weights, between two samples
 _LONG_ALONE, _MOST_UNOWNED_SETS = 16, 3
@@ -28,16 +28,16 @@ _SMALL, _PROBED = 1 << 16, 64  # elements
 
 class Model:
     def __init__(
-        self, replica: Replica, key: str, readings: Readings, on_change: Callable[[bool], None]
+        self, ddp_state: DdpState, key: str, reads: DeviceReads, on_change: Callable[[bool], None]
     ) -> None:
-        self.replica, self.key = replica, key
-        self.parameters = replica.parameters
+        self.ddp_state, self.key = ddp_state, key
+        self.parameters = ddp_state.parameters
         self.optimizers: list[weakref.ref[Any]] = []
         self.step = self.reductions = 0
-        self._readings, self._on_change = readings, on_change
-        record = Weights(key, replica.state.folded)
-        self._track = Track(readings.under(checks.WEIGHTS), record, replica.names, on_change)
-        self._losses = Losses(readings.under(checks.LOSSES), self._suspect)
+        self._reads, self._on_change = reads, on_change
+        record = Weights(key, ddp_state.state.rank_ranges)
+        self._track = WeightHistory(reads.under(checks.WEIGHTS), record, ddp_state.names, on_change)
+        self._losses = Losses(reads.under(checks.LOSSES), self._suspect)
         self._track.on_finite = self._losses.forget_before
         self._unowned: dict[str, unowned.Unowned] = {}
         self._batches: history.History[Sample] = history.History(recent=6, older=4, first=8)
@@ -62,64 +62,64 @@ class Model:
         return gradient_version(first) or gradient_version(last)
 
     def _calls(self) -> int:
-        stream = self.replica.stream
+        stream = self.ddp_state.stream
         return stream.position if stream else 0
 
     @property
     def is_followed(self) -> bool:
         """A wrapper that was dropped before it was ever used leaves its module training alone."""
-        is_dropped = not self.replica.reductions and self.parameters[0]() is not None
-        return is_dropped or self.replica.ddp() is not None
+        is_dropped = not self.ddp_state.reductions and self.parameters[0]() is not None
+        return is_dropped or self.ddp_state.ddp() is not None
 
     def _is_capturing(self) -> bool:
-        return self.replica.device_type == "cuda" and torch_access.is_capturing_graph()
+        return self.ddp_state.device_type == "cuda" and torch_compat.is_capturing_graph()
 
     def before_forward(self) -> None:
-        if history.is_due(self.replica.reductions + 1):
+        if history.is_due(self.ddp_state.reductions + 1):
             self._note_random_state()
 
     @checks.BATCHES
     def _note_random_state(self) -> None:
         if not self._is_capturing():
             with Unobserved():
-                self._random_state = batches.random_state(self.replica.device)
+                self._random_state = batches.random_state(self.ddp_state.device)
 
     def before_backward(self) -> bool:
         """Whether to look at this pass."""
-        replica = self.replica
-        if replica.ddp() is None and not self.is_followed:
+        ddp_state = self.ddp_state
+        if ddp_state.ddp() is None and not self.is_followed:
             return False
         if self._is_capturing():
             return False
         if self._open or self._bypassed or self._unsynced:
-            self._follows_exchange = replica.recorder.floats - self._floats >= replica.elements
+            self._follows_exchange = ddp_state.recorder.floats - self._floats >= ddp_state.elements
             self._is_shared_by_hand |= self._follows_exchange
-        if replica.reductions != self.reductions:
-            self._has_joined, self.reductions = True, replica.reductions
+        if ddp_state.reductions != self.reductions:
+            self._has_joined, self.reductions = True, ddp_state.reductions
         self._before = self._gradients()
-        if replica.python_hook:
+        if ddp_state.python_hook:
             self._position = self._calls()
         return True
 
     def after_backward(self, roots: Any) -> bool:
         """Whether it ends in a reduction."""
-        replica, before = self.replica, self._before
-        is_reduced = replica.reductions != self.reductions
+        ddp_state, before = self.ddp_state, self._before
+        is_reduced = ddp_state.reductions != self.reductions
         gradients = self._gradients()
         if not is_reduced and gradients == before:
             return False
-        inputs, replica.inputs = replica.inputs, None
+        inputs, ddp_state.inputs = ddp_state.inputs, None
         begins_update = before is None or self._after != before
         if begins_update:
             self._begin_update()
-        self._after, self.reductions = gradients, replica.reductions
+        self._after, self.reductions = gradients, ddp_state.reductions
         if is_reduced:
-            is_local = replica.python_hook and self._calls() == self._position
+            is_local = ddp_state.python_hook and self._calls() == self._position
             self._is_shared_by_hand |= is_local  # the hook has a scheme of its own
             self._alone, self._open = 0, "unsynced" if is_local else ""
         else:
             self._open = "bypassed" if inputs is None else "unsynced"
-        recorder = replica.recorder
+        recorder = ddp_state.recorder
         self._floats = recorder.floats
         is_counted = is_reduced or recorder.adapter_counts
         self.step = recorder.step + (0 if is_counted else self._alone + 1)
@@ -184,7 +184,7 @@ class Model:
     @checks.WEIGHTS
     def _take_probe(self) -> None:
         """Any pass may be the last, and later changes, such as copying in an average, are fine."""
-        self._probe, self._probed_at = torch_access.torch().cat(self._probed), self.reductions
+        self._probe, self._probed_at = torch_compat.torch().cat(self._probed), self.reductions
 
     @checks.WEIGHTS
     def _check_finite(self) -> None:
@@ -193,10 +193,10 @@ class Model:
 
     def _choose_probed(self, tensors: list[Any]) -> None:
         """Small ones, since a view keeps its tensor's memory if the script replaces that."""
-        readable = filter(torch_access.is_readable, tensors)
+        readable = filter(torch_compat.is_readable, tensors)
         small = [t for t in readable if t.numel() <= _SMALL and _has_small_storage(t)]
         alike = [t for t in small if (t.device, t.dtype) == (small[0].device, small[0].dtype)]
-        dense = list(filter(torch_access.is_dense, alike))
+        dense = list(filter(torch_compat.is_dense, alike))
         self._probed = [fingerprints.spread(t.detach(), _PROBED) for t in dense[:1] + dense[-1:]]
 
     def _suspect(self) -> None:
@@ -228,18 +228,18 @@ class Model:
 
     @checks.BATCHES
     def _sample_batch(self, inputs: batches.Inputs | None, roots: Any, moment: Sample) -> None:
-        if inputs is None or not getattr(self.replica.ddp(), "training", False):
+        if inputs is None or not getattr(self.ddp_state.ddp(), "training", False):
             return
         before, loss = self._random_state, None
-        if before is not None and before.equal(batches.random_state(self.replica.device)):
+        if before is not None and before.equal(batches.random_state(self.ddp_state.device)):
             loss = roots[0] if type(roots) in (list, tuple) and len(roots) == 1 else roots
         keep = functools.partial(self._batches.add, moment.number)
-        batches.take(self._readings.under(checks.BATCHES), inputs, loss, moment, keep)
+        batches.take(self._reads.under(checks.BATCHES), inputs, loss, moment, keep)
 
     def between_steps(self) -> None:
         """Weights that were shifted for the sampled pass, as by weight noise, may be back now."""
-        if not torch_access.torch().is_grad_enabled():
-            self.replica.inputs = None  # no backward pass is coming for them
+        if not torch_compat.torch().is_grad_enabled():
+            self.ddp_state.inputs = None  # no backward pass is coming for them
             return
         moment, self.sampled = self.sampled, None
         if moment is not None and moment.step == self.step and not self._is_capturing():
@@ -261,9 +261,9 @@ class Model:
                 "optimizers of a model only"
             )
             return
-        record = Weights(key, self.replica.state.folded, owned=False)
-        names = unowned.name(parameters, getattr(self.replica.ddp(), "module", None), optimizer)
-        track = Track(self._readings.under(checks.UNOWNED), record, names, self._on_change)
+        record = Weights(key, self.ddp_state.state.rank_ranges, owned=False)
+        names = unowned.name(parameters, getattr(self.ddp_state.ddp(), "module", None), optimizer)
+        track = WeightHistory(self._reads.under(checks.UNOWNED), record, names, self._on_change)
         new = unowned.Unowned(track, optimizer, parameters, self._update, is_lasting)
         self._unowned = {**self._unowned, key: new}
         self._must_sample = True
@@ -294,8 +294,8 @@ class Model:
         )
         return [owned, *(each.track.record for each in self._unowned.values() if each.is_lasting)]
 
-    def feed(self) -> Feed:
-        return Feed(self.key, self._batches.items, self._losses.bad, self._has_joined)
+    def feed(self) -> BatchSamples:
+        return BatchSamples(self.key, self._batches.items, self._losses.bad, self._has_joined)
 
 
 def _has_small_storage(tensor: Any) -> bool:

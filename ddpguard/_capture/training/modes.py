@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
-from ddpguard._capture import torch_access
+from ddpguard._capture import torch_compat
 
 _QUERIES = ("_len_torch_function_stack", "_len_torch_dispatch_stack", "_is_any_autocast_enabled")
 
 
 @functools.lru_cache(maxsize=None)
 def _queries() -> list[Callable[[], object]]:
-    native = torch_access.torch()._C
+    native = torch_compat.torch()._C
     return [getattr(native, name, lambda: True) for name in _QUERIES]  # old torch cannot tell
 
 
@@ -31,7 +31,7 @@ class Unobserved:
     __slots__ = ("_autocast", "_dispatch", "_functions", "_had_gradients")
 
     def __enter__(self) -> None:
-        native = torch_access.torch()._C
+        native = torch_compat.torch()._C
         self._functions = _enter(native.DisableTorchFunction)
         self._dispatch = _enter(getattr(native, "_DisableTorchDispatch", None))
         self._autocast = _enter(getattr(native, "_DisableAutocast", None))
@@ -39,7 +39,7 @@ class Unobserved:
         native._set_grad_enabled(False)
 
     def __exit__(self, *_: object) -> None:
-        torch_access.torch()._C._set_grad_enabled(self._had_gradients)
+        torch_compat.torch()._C._set_grad_enabled(self._had_gradients)
         self._autocast = _leave(self._autocast)
         self._dispatch = _leave(self._dispatch)
         self._functions = _leave(self._functions)

@@ -10,8 +10,8 @@ import logging
 import types
 from typing import Any, Callable, Iterator, TypeVar
 
-from ddpguard._capture import torch_access
-from ddpguard._capture.guard import came_from_signal_handler
+from ddpguard._capture import torch_compat
+from ddpguard._capture.core.state import came_from_signal_handler
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]] | None:
     if issubclass(kind, (list, tuple)):
         items = list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
         return ((f"[{index}]", item) for index, item in enumerate(items))
-    torch = torch_access.torch()
+    torch = torch_compat.torch()
     if issubclass(kind, (torch.Tensor, torch.nn.Module, *_NO_CONTAINERS)):
         return None
     stored, fields = _attributes(value), _of_class(kind, "__dataclass_fields__")

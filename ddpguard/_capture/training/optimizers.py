@@ -5,8 +5,8 @@ from __future__ import annotations
 import weakref
 from typing import Any, Iterable, Iterator
 
-from ddpguard._capture import torch_access
-from ddpguard._capture.guard import guard
+from ddpguard._capture import torch_compat
+from ddpguard._capture.core.state import guard
 
 _MOST_OPTIMIZERS, _MOST_VALUES, _LONGEST_SETTINGS = 16, 4, 240
 # These choose a kernel or repeat `lr`; they do not change the result.
@@ -62,7 +62,7 @@ def _spell(value: Any) -> str | None:
 
 
 def _spell_number(value: Any) -> str | None:
-    if torch_access.is_readable(value) and value.device.type == "cpu" and value.numel() == 1:
+    if torch_compat.is_readable(value) and value.device.type == "cpu" and value.numel() == 1:
         value = value.item()
     kind = type(value)
     if kind is bool:

@@ -8,9 +8,9 @@ import operator
 import weakref
 from typing import Any, Callable
 
-from ddpguard._capture import sites
-from ddpguard._capture.guard import guard, raise_if_meant_for_script
-from ddpguard._record.training import Epoch
+from ddpguard._capture.core import callsites
+from ddpguard._capture.core.state import guard, raise_if_meant_for_script
+from ddpguard._model.training import Epoch
 
 _MOST_OPEN, _FIRST_KEPT, _LATEST_KEPT = 8, 2, 4
 _BEYOND_PREFETCH, _MOST_PASSES_ON_A_FETCH = 200, 16  # backward passes
@@ -25,8 +25,14 @@ class _Pass:
         shuffle = bool(sampler.shuffle)
         # Without shuffling, torch takes anything for these two.
         seed, epoch = (int(sampler.seed), int(sampler.epoch)) if shuffle else (0, 0)
-        length, replicas, rank = len(sampler.dataset), int(sampler.num_replicas), int(sampler.rank)
-        self.record = Epoch(0, step, seed, epoch, length, replicas, rank, shuffle, sites.here())
+        length, ddp_states, rank = (
+            len(sampler.dataset),
+            int(sampler.num_replicas),
+            int(sampler.rank),
+        )
+        self.record = Epoch(
+            0, step, seed, epoch, length, ddp_states, rank, shuffle, callsites.here()
+        )
         self.left = operator.length_hint(indices)
         self.streak = self.idle = self.repeats = 0
         self.feeds = self.is_suspect = False

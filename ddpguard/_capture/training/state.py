@@ -9,19 +9,20 @@ import time
 import weakref
 from typing import Any
 
-from ddpguard._capture import ddp, torch_access
-from ddpguard._capture.failsafe import Check
-from ddpguard._capture.guard import guard
-from ddpguard._capture.recorder import Recorder
+from ddpguard._capture import torch_compat
+from ddpguard._capture.comms import ddp
+from ddpguard._capture.core.failsafe import Check
+from ddpguard._capture.core.recorder import Recorder
+from ddpguard._capture.core.state import guard
 from ddpguard._capture.training import checks, optimizers, unowned
-from ddpguard._capture.training.claims import Claims
+from ddpguard._capture.training.assert_same import AssertedValues
+from ddpguard._capture.training.device_reads import DeviceReads
 from ddpguard._capture.training.model import Model
 from ddpguard._capture.training.modes import Unobserved
-from ddpguard._capture.training.pace import Stopwatch
-from ddpguard._capture.training.readings import Readings
 from ddpguard._capture.training.samplers import Samplers
+from ddpguard._capture.training.timing import Stopwatch
+from ddpguard._model.training import LOADS, LOSSES, WEIGHTS, Load, Training
 from ddpguard._record import layout
-from ddpguard._record.training import LOADS, LOSSES, WEIGHTS, Load, Training
 
 _MOST_MODELS, _LOADS_KEPT = 4, 6
 _MOST_SCANS = 64  # some scripts build an optimizer on every step
@@ -38,16 +39,18 @@ class State:
 
     def __init__(self) -> None:
         self.recorder: Recorder | None = None
-        self.readings = Readings()
+        self.reads = DeviceReads()
         self.samplers = Samplers(self.note_change)
-        self.claims = Claims(self.readings.under(checks.CLAIMS, may_drop=False), self._note_claim)
-        self.models: dict[ddp.Replica, Model] = {}
+        self.claims = AssertedValues(
+            self.reads.under(checks.CLAIMS, may_drop=False), self._note_claim
+        )
+        self.models: dict[ddp.DdpState, Model] = {}
         self.stopwatch: Stopwatch | None = None
         self._paced: Model | None = None
         self._loads: tuple[Load, ...] = ()
         self._off: tuple[str, ...] = ()
         self._built: dict[str, int] = {}
-        self._seen: weakref.WeakSet[ddp.Replica] = weakref.WeakSet()
+        self._seen: weakref.WeakSet[ddp.DdpState] = weakref.WeakSet()
         self._optimizer_changes = self._scans = self._landmarks = self._posts = 0
         self._has_news = self._is_urgent = self._has_claimed = self._has_ended = False
         self._began_at, self._posted_at = time.monotonic(), 0.0
@@ -61,30 +64,29 @@ class State:
         self._has_claimed = True
         self.note_change(is_urgent)
 
-    def model_of(self, replica: ddp.Replica) -> Model | None:
-        model = self.models.get(replica)
+    def model_of(self, ddp_state: ddp.DdpState) -> Model | None:
+        model = self.models.get(ddp_state)
         if model is not None:
             return model
-        is_new = replica not in self._seen
-        if is_new and replica.recorder is self.recorder and replica.ddp() is not None:
-            self._seen.add(replica)
-            self._adopt(replica)
-        return self.models.get(replica)
+        is_new = ddp_state not in self._seen
+        if is_new and ddp_state.recorder is self.recorder and ddp_state.ddp() is not None:
+            self._seen.add(ddp_state)
+            self._adopt(ddp_state)
+        return self.models.get(ddp_state)
 
-    def _adopt(self, replica: ddp.Replica) -> None:
-        name = (
-            f"{replica.state.name}|{replica.state.folded}|{len(replica.names)}|{replica.elements}"
-        )
+    def _adopt(self, ddp_state: ddp.DdpState) -> None:
+        group = ddp_state.state
+        name = f"{group.name}|{group.rank_ranges}|{len(ddp_state.names)}|{ddp_state.elements}"
         self._built[name] = self._built.get(name, 0) + 1
-        model = Model(replica, f"{name}|{self._built[name]}", self.readings, self.note_change)
-        others = [item for item in self.models.items() if not _is_rewrapped(item[0], replica)]
+        model = Model(ddp_state, f"{name}|{self._built[name]}", self.reads, self.note_change)
+        others = [item for item in self.models.items() if not _is_rewrapped(item[0], ddp_state)]
         living_last = sorted(others, key=lambda item: item[1].is_followed)
         if len(others) >= _MOST_MODELS and living_last[0][0].ddp() is not None:
             guard.note_unchecked(
                 f"weights, batches and losses are checked for the latest {_MOST_MODELS} DDP "
                 "wrappers only"
             )
-        self.models = dict([*living_last, (replica, model)][-_MOST_MODELS:])
+        self.models = dict([*living_last, (ddp_state, model)][-_MOST_MODELS:])
         self._optimizer_changes, self._scans = -1, 0
         self.samplers.start_over()
         self._began_at = time.monotonic()  # most faults show in a model's first steps
@@ -121,13 +123,13 @@ class State:
 
     @checks.UNOWNED
     def _find_unowned(self, models: list[Model], matches: list[tuple[Any, list[Model]]]) -> None:
-        replicas = [*self.models, *ddp.replicas.values()]
-        spoken_for = {id(p()) for replica in replicas for p in replica.parameters}
+        ddp_states = [*self.models, *ddp.ddp_states.values()]
+        spoken_for = {id(p()) for ddp_state in ddp_states for p in ddp_state.parameters}
         for model in models:
-            spoken_for.update(map(id, torch_access.parameters_ignored_by(model.replica.ddp())))
+            spoken_for.update(map(id, torch_compat.parameters_ignored_by(model.ddp_state.ddp())))
         for optimizer, served in matches:
             rest = unowned.find(optimizer, spoken_for)
-            if rest and len({model.replica.state.folded for model in served or models}) == 1:
+            if rest and len({model.ddp_state.state.rank_ranges for model in served or models}) == 1:
                 (served or models)[0].watch_unowned(optimizer, rest, bool(served))
 
     @checks.TIMING
@@ -137,15 +139,15 @@ class State:
 
     @checks.TIMING
     def time(self, model: Model) -> None:
-        paced, replica = self._paced, model.replica
-        if paced is None or paced.replica.ddp() is None or model.step > paced.step + 64:
+        paced, ddp_state = self._paced, model.ddp_state
+        if paced is None or paced.ddp_state.ddp() is None or model.step > paced.step + 64:
             self._paced = model
-            readings = self.readings.under(checks.TIMING)
-            self.stopwatch = Stopwatch(replica.recorder, readings, self.note_change)
+            reads = self.reads.under(checks.TIMING)
+            self.stopwatch = Stopwatch(ddp_state.recorder, reads, self.note_change)
         if self._paced is model and self.stopwatch is not None:
-            stream = replica.device_type == "cuda" and replica.stream
+            stream = ddp_state.device_type == "cuda" and ddp_state.stream
             is_queued = stream and stream.channel.queued
-            device = replica.device.index if is_queued else -1
+            device = ddp_state.device.index if is_queued else -1
             self.stopwatch.after_reduction(model.reductions, model.step, device)
 
     def note_load(self, load: Load) -> None:
@@ -165,25 +167,25 @@ class State:
             with Unobserved():
                 for model in self.models.values():
                     model.finish()
-        self.readings.drain(_DEVICE_PATIENCE)
+        self.reads.drain(_DEVICE_PATIENCE)
 
     @_POSTING
-    def post(self, at_once: bool = False) -> None:
-        self.readings.poll()
+    def publish(self, at_once: bool = False) -> None:
+        self.reads.poll()
         if self._off != checks.off():
             self._off = checks.off()
             self.note_change(True)
         recorder, now = self.recorder, time.monotonic()
-        if recorder is None or not (self._has_news or recorder.novelties != self._landmarks):
+        if recorder is None or not (self._has_news or recorder.new_order_count != self._landmarks):
             return
         if at_once or self._is_urgent or self._is_post_due(recorder, now):
             with self._posting:
                 self._has_news = self._is_urgent = self._has_claimed = False
-                self._posted_at, self._landmarks = now, recorder.novelties
+                self._posted_at, self._landmarks = now, recorder.new_order_count
                 self._posts += 1
                 record = self._snapshot(recorder)
-                post = functools.partial(recorder.writer.post, layout.TRAINING_BOARD)
-                if not post(record) and not post(_without_details(record)):
+                publish = functools.partial(recorder.writer.publish, layout.TRAINING_AREA)
+                if not publish(record) and not publish(_without_details(record)):
                     raise ValueError("what is known of the training does not fit its record")
 
     def retract(self) -> None:
@@ -191,11 +193,13 @@ class State:
         if self.recorder is not None:
             with self._posting:
                 empty = Training(serial=self._posts + 1, off=(WEIGHTS, LOSSES, LOADS))
-                self.recorder.writer.post(layout.TRAINING_BOARD, empty)
+                self.recorder.writer.publish(layout.TRAINING_AREA, empty)
 
     def _is_post_due(self, recorder: Recorder, now: float) -> bool:
         """A host's ranks post in step with its clock, so that one look takes in them all."""
-        is_fleeting = recorder.novelties != self._landmarks  # the ring will drop a landmark's calls
+        is_fleeting = (
+            recorder.new_order_count != self._landmarks
+        )  # the ring will drop a landmark's calls
         is_prompt = is_fleeting or self._has_claimed or now - self._began_at < _LATER
         pause = _POST_EVERY if is_prompt else _LATER_POST_EVERY
         pause = max(pause, recorder.identity.world_size / _POSTS_A_SECOND)
@@ -219,7 +223,7 @@ class State:
         )
 
 
-def _is_rewrapped(earlier: ddp.Replica, new: ddp.Replica) -> bool:
+def _is_rewrapped(earlier: ddp.DdpState, new: ddp.DdpState) -> bool:
     is_unused = earlier.ddp() is None and not earlier.reductions
     return is_unused and earlier.first_parameter() is new.first_parameter()
 
@@ -244,9 +248,9 @@ def forget_parent() -> State:
     return inherited
 
 
-def post(recorder: Recorder, at_once: bool = False) -> None:
+def publish(recorder: Recorder, at_once: bool = False) -> None:
     if recorder is guard.recorder:
-        current().post(at_once)
+        current().publish(at_once)
 
 
 def current() -> State:

@@ -7,9 +7,9 @@ import types
 import weakref
 from typing import Any, Container, Iterator
 
-from ddpguard._capture import torch_access
+from ddpguard._capture import torch_compat
 from ddpguard._capture.training.optimizers import names_in, parameters_of
-from ddpguard._capture.training.weights import Track
+from ddpguard._capture.training.weights import WeightHistory
 from ddpguard._record import frames
 
 _OUTLIVES_AN_INNER_LOOP = 64  # updates
@@ -18,14 +18,19 @@ _BUILT_IN = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 def find(optimizer: Any, owned: Container[int]) -> list[Any]:
     parameters = parameters_of(optimizer)
-    return [p for p in parameters if id(p) not in owned and torch_access.is_whole_parameter(p)]
+    return [p for p in parameters if id(p) not in owned and torch_compat.is_whole_parameter(p)]
 
 
 class Unowned:
     """An optimizer with no parameter of DDP's may fit an input, as an adversarial attack does."""
 
     def __init__(
-        self, track: Track, optimizer: Any, parameters: list[Any], update: int, is_lasting: bool
+        self,
+        track: WeightHistory,
+        optimizer: Any,
+        parameters: list[Any],
+        update: int,
+        is_lasting: bool,
     ) -> None:
         self.track, self.optimizer, self.is_lasting = track, weakref.ref(optimizer), is_lasting
         self._chosen, self._born = [id(parameter) for parameter in parameters], update
@@ -78,7 +83,7 @@ def _globals() -> Iterator[tuple[str, Any]]:
 
 def name(parameters: list[Any], wrapped: Any, optimizer: Any) -> list[str]:
     """Find a name for each, or describe it. `wrapped` is the module inside DDP, or None."""
-    module = torch_access.torch().nn.Module
+    module = torch_compat.torch().nn.Module
     names: dict[int, str] = {}
     for variable, value in [("", wrapped), *names_in(optimizer), *_globals()]:
         if type(variable) is not str:

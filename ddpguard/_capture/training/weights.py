@@ -6,11 +6,11 @@ import dataclasses
 import math
 from typing import Any, Callable, Sequence
 
-from ddpguard._capture import sites
+from ddpguard._capture.core import callsites
 from ddpguard._capture.training import fingerprints
+from ddpguard._capture.training.device_reads import DeviceReads
 from ddpguard._capture.training.history import History
-from ddpguard._capture.training.readings import Readings
-from ddpguard._record.training import Sample, Spoilt, Weights, pack_parts
+from ddpguard._model.training import NonFinite, Sample, Weights, pack_parts
 
 _MOST_NAMED, _LONGEST_NAMES, _MOST_SPOILT_NAMES = 512, 24_000, 3
 _DETAILED_LATEST, _DETAILED_ROUND, _ROUND = 3, 2, 256
@@ -23,12 +23,12 @@ def with_fingerprints(sample: Sample, parts: list[float], sums: list[float]) -> 
     return dataclasses.replace(sample, total=total, parts=packed, sums=pack_parts(sums, "d"))
 
 
-class Track:
+class WeightHistory:
     """Readings arrive in any thread, so each of them replaces `record` whole."""
 
     def __init__(
         self,
-        readings: Readings,
+        reads: DeviceReads,
         record: Weights,
         names: Sequence[str],
         on_change: Callable[[bool], None],
@@ -37,14 +37,14 @@ class Track:
         listed = f"{listed}\n"[:_LONGEST_NAMES].rpartition("\n")[0]
         self.record = dataclasses.replace(record, names=listed)
         self.on_finite: Callable[[int], None] = lambda _: None
-        self._readings, self._names, self._on_change = readings, names, on_change
+        self._reads, self._names, self._on_change = reads, names, on_change
         self._history: History[Sample] = History(recent=12, older=16)
         self._never_finite: set[int] | None = None  # such as masked logits
         self._finite_at = 0
 
     def sample(self, tensors: Sequence[Any], moment: Sample, update: int) -> None:
         if not self.record.site.frames:
-            self._change(site=sites.here())
+            self._change(site=callsites.here())
 
         def receive(parts: list[float], sums: list[float]) -> None:
             if self._is_finite(parts, moment.step, update):
@@ -52,7 +52,7 @@ class Track:
                 self._history.add(moment.number, sample)
                 self._change(samples=self._thinned())
 
-        fingerprints.take_with_sums(self._readings, tensors, receive)
+        fingerprints.take_with_sums(self._reads, tensors, receive)
 
     def sample_at_rest(self, tensors: Sequence[Any], moment: Sample) -> None:
         def receive(parts: list[float], sums: list[float]) -> None:
@@ -65,27 +65,27 @@ class Track:
             )
             self._change(samples=self._history.items)
 
-        fingerprints.take_with_sums(self._readings, tensors, receive)
+        fingerprints.take_with_sums(self._reads, tensors, receive)
 
     def sample_final(self, tensors: Sequence[Any], moment: Sample, update: int) -> None:
         def receive(parts: list[float]) -> None:
             if self._is_finite(parts, moment.step, update):
                 self._change(final=with_fingerprints(moment, parts, []))
 
-        fingerprints.take(self._readings, tensors, receive)
+        fingerprints.take(self._reads, tensors, receive)
 
     def sample_last(self, probe: Any, moment: Sample) -> None:
         def receive(parts: list[float]) -> None:
             if math.isfinite(parts[0]):
                 self._change(last=dataclasses.replace(moment, total=parts[0]))
 
-        fingerprints.take(self._readings, [probe], receive)
+        fingerprints.take(self._reads, [probe], receive)
 
     def check_finite(self, tensors: Sequence[Any], step: int, update: int) -> None:
         def receive(parts: list[float]) -> None:
             self._is_finite(parts, step, update)
 
-        fingerprints.take(self._readings, tensors, receive)
+        fingerprints.take(self._reads, tensors, receive)
 
     def _is_finite(self, parts: list[float], step: int, update: int) -> bool:
         bad = {place for place, part in enumerate(parts) if not math.isfinite(part)}
@@ -97,7 +97,7 @@ class Track:
             self.on_finite(update)
         elif self.record.spoilt is None:
             names = tuple(self._names[place][:120] for place in fresh[:_MOST_SPOILT_NAMES])
-            self._change(spoilt=Spoilt(self._finite_at, step, update, names, len(fresh)))
+            self._change(spoilt=NonFinite(self._finite_at, step, update, names, len(fresh)))
         return not fresh
 
     def _thinned(self) -> tuple[Sample, ...]:

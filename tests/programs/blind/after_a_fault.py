@@ -20,7 +20,7 @@ elif variant() == "toggled":
     dist.barrier()
     ddpguard.install(disable=False)
 elif variant() == "broken_lines":
-    sys.modules["ddpguard._capture.sites"].Sites.number = None
+    sys.modules["ddpguard._capture.core.callsites"].CallSites.number = None
 model, optimizer = build()
 for _ in range(3):
     step(model, optimizer)

@@ -1,0 +1,1 @@
+"""The state of the guard in a rank, and what all hooks use to record a call."""

@@ -1,0 +1,126 @@
+"""Gives each call chain a number, so that a call's record stays small and quick to write."""
+
+from __future__ import annotations
+
+import dataclasses
+import signal
+import sys
+import traceback
+import weakref
+from types import FrameType
+from typing import Any, Callable, NamedTuple
+
+from ddpguard._capture import torch_compat
+from ddpguard._capture.core import labels
+from ddpguard._capture.core.state import signal_handler_codes
+from ddpguard._model.facts import CallSite, NotesEntry
+from ddpguard._record import frames
+from ddpguard._record.writer import RecordWriter
+
+_MOST_CHAINS = 4096
+_SHARE_OF_NOTES = 0.6  # channels and models need the rest
+
+
+def here() -> CallSite:
+    return frames.to_site(frames.walk(sys._getframe(1)))
+
+
+def _modules(frame: FrameType | None) -> list[tuple[int, Any]]:
+    """The modules whose forward is running, innermost first, each with its frame's depth."""
+    found, depth = [], 0
+    while frame is not None:
+        if frame.f_code.co_name == torch_compat.MODULE_CALL and "self" in frame.f_locals:
+            found.append((depth, frame.f_locals["self"]))
+        frame, depth = frame.f_back, depth + 1
+    return found
+
+
+def _module_name(modules: list[Any]) -> str:
+    inner = modules[0]
+    wrapper = torch_compat.torch().nn.parallel.DistributedDataParallel
+    if isinstance(inner, wrapper):
+        return ""
+    for outer in reversed(modules):
+        root = outer.module if isinstance(outer, wrapper) else outer
+        for name, module in root.named_modules():
+            if module is inner:
+                return f"{name} ({type(inner).__name__})" if name else type(inner).__name__
+    return ""
+
+
+class _Chain(NamedTuple):
+    number: int
+    module_depth: int = -1
+    role_depth: int = -1
+    describe: labels.Describe | None = None
+
+
+def _frame_at(frame: Any, depth: int) -> FrameType:
+    for _ in range(depth):
+        frame = frame.f_back
+    found: FrameType = frame
+    return found
+
+
+class CallSites:
+    def __init__(self, writer: RecordWriter) -> None:
+        self._writer = writer
+        self._chains: dict[tuple[int, ...], _Chain] = {}
+        self._variants: dict[tuple[object, ...], tuple[int, Callable[[], Any]]] = {}
+        self._numbers: dict[CallSite, int] = {}
+        self._named: dict[tuple[int, CallSite], int] = {}
+        self._codes: dict[int, Any] = {}  # kept alive, since chains name them by address
+        self._count = 0
+
+    def number(self, start: FrameType | None) -> int:
+        """0 once the record has no room for more."""
+        steps = []
+        frame = start
+        while frame is not None:
+            steps.append(id(frame.f_code))
+            steps.append(frame.f_lasti)
+            frame = frame.f_back
+        key = tuple(steps)
+        number, module_depth, role_depth, describe = self._chains.get(key) or self._add(key, start)
+        if module_depth < 0 and describe is None:
+            return number
+        # One chain serves every layer of a stack of like modules, and every logged metric.
+        module = _frame_at(start, module_depth).f_locals["self"] if module_depth >= 0 else None
+        role = describe and labels.role_of(describe, _frame_at(start, role_depth))
+        variant = (number, id(module), role and role.name)
+        known = self._variants.get(variant)
+        if known is not None and known[1]() is module:  # a new module may have an old one's id
+            return known[0]
+        if known is None and len(self._variants) >= 4 * _MOST_CHAINS:
+            return number
+        name = "" if module is None else _module_name([found for _, found in _modules(start)])
+        site = CallSite(module=name[:160], role=role)
+        if (number, site) not in self._named:
+            noted = self._note(NotesEntry(base=number, site=site)) if name or role else 0
+            self._named[number, site] = noted or number
+        reference = (lambda: None) if module is None else weakref.ref(module)
+        self._variants[variant] = self._named[number, site], reference
+        return self._named[number, site]
+
+    def _add(self, key: tuple[int, ...], start: FrameType | None) -> _Chain:
+        if len(self._chains) >= _MOST_CHAINS:
+            return _Chain(0)
+        stack = list(frames.walk(start))
+        handlers = signal_handler_codes(signal.SIGTERM)
+        on_sigterm = any(frame.f_code in handlers for frame, _ in traceback.walk_stack(start))
+        site = dataclasses.replace(
+            frames.to_site(stack), hook=labels.running_hook(stack), on_sigterm=on_sigterm
+        )
+        number = self._numbers[site] = self._numbers.get(site) or self._note(NotesEntry(site=site))
+        modules = _modules(start)
+        chain = _Chain(number, modules[0][0] if modules else -1, *labels.find_role(stack))
+        self._chains[key] = chain if number else _Chain(0)
+        while start is not None:
+            self._codes[id(start.f_code)] = start.f_code
+            start = start.f_back
+        return self._chains[key]
+
+    def _note(self, note: NotesEntry) -> int:
+        self._count += 1
+        note = dataclasses.replace(note, id=self._count)
+        return note.id if self._writer.note(note, _SHARE_OF_NOTES) else 0

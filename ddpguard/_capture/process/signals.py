@@ -1,0 +1,107 @@
+"""Has `faulthandler` write stacks on a crash, on SIGTERM and on request. It needs no GIL.
+
+It takes only signals that nobody handles. Python does not know the handlers of native code, such
+as a JVM's for SIGSEGV, so they are read with `sigaction`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import os
+import signal
+
+from ddpguard._capture.core.state import guard
+from ddpguard._record import layout, traces
+from ddpguard._record.writer import create_private
+
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
+_Action = ctypes.c_size_t * 32  # has room for a `struct sigaction`, which begins with the handler
+_sigaction = ctypes.CDLL(None).sigaction
+
+_files: dict[str, tuple[int, os.stat_result]] = {}
+_handlers: dict[int, int] = {}  # the addresses of those that the guard has installed
+
+
+def _action(number: int) -> ctypes.Array[ctypes.c_size_t]:
+    action = _Action()
+    _sigaction(number, None, action)
+    return action
+
+
+def _are_free(*numbers: int) -> bool:
+    return all(_action(number)[0] == signal.SIG_DFL for number in numbers)
+
+
+def _note_taken(*numbers: int) -> None:
+    _handlers.update({number: _action(number)[0] for number in numbers})
+
+
+def _is_ours(number: int) -> bool:
+    return _action(number)[0] == _handlers.get(number)
+
+
+def _point(suffix: str, path: str) -> int | None:
+    """Open the file for a kind of trace, and return its descriptor if that is new.
+
+    Later the descriptor is redirected, because to register again would undo a handler that the
+    script has installed meanwhile.
+    """
+    file = create_private(path)
+    if suffix not in _files:
+        _files[suffix] = file, os.fstat(file)
+        return file
+    known, status = _files[suffix]
+    try:
+        # A script may close every descriptor, and then get this number for a file of its own.
+        if known != file and os.path.samestat(os.fstat(known), status):
+            os.dup2(file, known, inheritable=False)
+            _files[suffix] = known, os.fstat(known)
+    except OSError:
+        pass
+    os.close(file)
+    return None
+
+
+def dump_into(prefix: str) -> None:
+    file = _point(layout.DUMP_SUFFIX, prefix + layout.DUMP_SUFFIX)
+    if file is not None and _are_free(traces.DUMP_SIGNAL):
+        faulthandler.register(traces.DUMP_SIGNAL, file, all_threads=True)
+        _note_taken(traces.DUMP_SIGNAL)
+
+
+def can_dump() -> bool:
+    return _is_ours(traces.DUMP_SIGNAL)
+
+
+def trace_into(prefix: str) -> None:
+    dump_into(prefix)
+    file = _point(layout.CRASH_SUFFIX, prefix + layout.CRASH_SUFFIX)
+    if file is not None and not faulthandler.is_enabled() and _are_free(*_CRASHES):
+        faulthandler.enable(file)
+        _note_taken(*_CRASHES)
+    elif file is not None:
+        guard.note_unchecked(
+            "the line of a crash is not recorded, as other code handles its signal"
+        )
+    file = _point(layout.TERM_SUFFIX, prefix + layout.TERM_SUFFIX)
+    if file is not None and _are_free(signal.SIGTERM):
+        faulthandler.register(signal.SIGTERM, file, all_threads=False, chain=True)
+        _note_taken(signal.SIGTERM)
+
+
+def leave_crashes_to_others() -> None:
+    """At exit, keep `faulthandler`'s own clean-up from removing handlers that came after it.
+
+    The threads of a JVM that was started after set-up still need theirs.
+    """
+    later = {n: _action(n) for n in _CRASHES if n in _handlers and not _is_ours(n)}
+    if later and faulthandler.is_enabled():
+        faulthandler.disable()
+        for number, action in later.items():
+            _sigaction(number, action, None)
+
+
+def forget_parent() -> None:
+    for suffix in list(_files):
+        _point(suffix, os.devnull)

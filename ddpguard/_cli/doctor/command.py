@@ -1,0 +1,63 @@
+"""Runs the checks and prints them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import socket
+
+from ddpguard._capture import torch_compat
+from ddpguard._capture.process import driver
+from ddpguard._cli.doctor import allreduce, checks
+from ddpguard._cli.doctor.checks import FAIL, PASS, WARN, Check
+from ddpguard._diagnose.analysis import device_table
+from ddpguard._monitor.host_probes import free_shared_memory
+from ddpguard._outputs.text import plain
+
+
+def _run_checks(deadline: float) -> list[Check]:
+    try:
+        import torch.distributed
+    except Exception as error:
+        return [Check("versions", FAIL, f"torch cannot be imported: {error}", "install torch")]
+    environ, gpus = os.environ, driver.gpus()
+    built = torch_compat.built_backends() if torch.distributed.is_available() else ()
+    found = [
+        checks.versions(torch_compat.versions()),
+        checks.backends(built, bool(gpus)),
+        *checks.gpus(gpus, environ),
+        checks.launcher(environ),
+        checks.shared_memory(driver.shared_memory_size(), free_shared_memory()),
+        *checks.limits(),
+        checks.interfaces(checks.live_interfaces(), environ),
+    ]
+    if any(check.status == FAIL and check.name in ("backends", "launcher") for check in found):
+        return [*found, Check("all-reduce", WARN, "skipped", "mend what failed above")]
+    if gpus is None:  # ROCm has no NVML, and this process never forks
+        count = torch.cuda.device_count() if torch.version.hip else 0
+    else:
+        count = len(device_table.visible(gpus, environ.get("CUDA_VISIBLE_DEVICES")))
+    backend, ranks = ("nccl", count) if count and "nccl" in built else ("gloo", 2)
+    return found + allreduce.check(backend, ranks, checks.launch_variables(environ), deadline)
+
+
+def main(as_json: bool, deadline: float) -> int:
+    found = _run_checks(deadline)
+    launched = checks.launch_variables(os.environ)
+    has_failed = any(check.status == FAIL for check in found)
+    if launched.get("LOCAL_RANK", "0") != "0" and not has_failed:
+        return 0  # one report for each host
+    host = socket.gethostname()
+    if as_json:
+        rows = [dataclasses.asdict(check) for check in found]
+        lines = [json.dumps({"schema": 1, "host": host, "checks": rows})]
+    else:
+        lines = [f"{host}, rank {launched.get('RANK', '?')}:"] if launched else []
+        for check in found:
+            lines.append(f"{check.status}  {check.name:<14} {check.detail}")
+            lines += [f"      {'':<14} fix: {check.fix}"] if check.status != PASS else []
+    print(
+        "".join(f"{plain(line)}\n" for line in lines), end=""
+    )  # in one write, as hosts may share a log
+    return 1 if has_failed else 0

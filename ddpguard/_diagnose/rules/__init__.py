@@ -1,0 +1,1 @@
+"""The rules. Each turns the records of a job into findings of one kind."""

@@ -1,0 +1,185 @@
+"""Faults of device choice that one rank's own record shows."""
+
+from __future__ import annotations
+
+import re
+
+from ddpguard._diagnose import wording
+from ddpguard._diagnose.analysis import device_table, endings
+from ddpguard._diagnose.verdict import error
+from ddpguard._model import facts
+from ddpguard._model.finding import Finding
+from ddpguard._model.view import Rank
+
+LOCAL_RANK_FIX = (
+    "read the LOCAL_RANK variable: add_argument('--local_rank', '--local-rank', type=int, "
+    "default=int(os.environ.get('LOCAL_RANK', -1)))"
+)
+_SPOILT = re.compile(
+    r"initialization error|re-initialize CUDA in forked|driver initialization failed"
+)
+_NO_DEVICE = re.compile(
+    r"invalid device ordinal|device < num_gpus|Invalid device id|No CUDA GPUs|"
+    r"out of range for the available"
+)
+_NO_GROUP = re.compile(r"[Dd]efault process group (has not been|is not) initialized")
+
+
+def _fatal_message(rank: Rank) -> str:
+    rendezvous = rank.status.rendezvous
+    raised = endings.fatal_exception(rank) or (rendezvous and rendezvous.failure)
+    return raised.message if raised else ""
+
+
+def forked_too_late(rank: Rank) -> Finding | None:
+    fork, rendezvous = rank.status.devices.fork, rank.status.rendezvous
+    if fork is None or fork.driver_started is False:
+        return None
+    message = _fatal_message(rank)
+    has_failed = _SPOILT.search(message) or (
+        "no GPUs found" in message and device_table.visible_to(rank)
+    )
+    if not has_failed and not (fork.driver_started and rendezvous and rendezvous.backend == "nccl"):
+        return None
+    return error(
+        "cuda-before-fork",
+        "this rank was forked from a process that had already started CUDA, so it cannot use a GPU",
+        [rank.rank],
+        wording.locate([rank.rank], fork.site, "forks"),
+        ["torch.cuda.is_available() starts the driver, and so do some imports, such as numba's"],
+        "start the ranks with the 'spawn' method or with torchrun, or touch CUDA only "
+        "after the fork",
+    )
+
+
+def late_visibility(rank: Rank) -> Finding | None:
+    change = rank.status.devices.late_change
+    if change is None:
+        return None
+    if change.reader == "driver":
+        listed = "all GPUs" if change.before is None else repr(change.before)
+        effect = (
+            f"CUDA had started and keeps using {listed}, so cuda:0 is not the GPU that was meant"
+        )
+    else:
+        effect = (
+            "torch had cached the number of GPUs (importing torchvision does that), which is "
+            "now too high"
+        )
+    raised = endings.fatal_exception(rank)
+    return error(
+        "visible-devices-changed",
+        f"CUDA_VISIBLE_DEVICES was set to {change.after!r} after it had been read",
+        [rank.rank],
+        wording.locate([rank.rank], change.site),
+        [effect, f"the process then ended with {wording.exception(raised)}" if raised else ""],
+        "set CUDA_VISIBLE_DEVICES in the shell, or at the top of the script before "
+        "torch is imported",
+    )
+
+
+def failed_of_visibility(rank: Rank) -> bool:
+    """Once training is under way, only an error about the choice of device counts."""
+    raised, message = endings.fatal_exception(rank), _fatal_message(rank)
+    if rank.status.devices.late_change is None or (raised and endings.is_effect(raised)):
+        return False
+    is_early = not rank.step and "cuda" in message.lower()
+    return is_early or bool(_NO_DEVICE.search(message)) or "Duplicate GPU" in message
+
+
+def missing_device(rank: Rank) -> Finding | None:
+    devices, raised = rank.status.devices, endings.fatal_exception(rank)
+    placement, uuids = device_table.chosen(rank), device_table.visible_to(rank)
+    if raised is None:
+        return None
+    is_beyond = (
+        placement is not None
+        and placement.failed
+        and uuids is not None
+        and placement.ordinal >= len(uuids)
+    )
+    if not is_beyond and not _NO_DEVICE.search(raised.message):
+        return None
+    wanted = f"cuda:{placement.ordinal}" if placement and placement.failed else "a GPU"
+    sees = (
+        "that it does not see"
+        if uuids is None
+        else f"but sees {len(uuids)} GPU{'' if len(uuids) == 1 else 's'}"
+    )
+    return error(
+        "too-few-devices",
+        f"rank {rank.rank} asked for {wanted} {sees}",
+        [rank.rank],
+        wording.locate([rank.rank], raised.site),
+        [visibility(devices)],
+        too_few_fix(uuids),
+    )
+
+
+def visibility(devices: facts.Devices) -> str:
+    variable = "not set" if devices.visible is None else repr(devices.visible)
+    count = "" if devices.gpus is None else f", and this host or container has {len(devices.gpus)}"
+    return f"CUDA_VISIBLE_DEVICES is {variable}{count}"
+
+
+def too_few_fix(uuids: list[str] | None) -> str:
+    most = f"at most {len(uuids)}" if uuids else "as many"
+    return (
+        f"start {most} ranks on this host, or make more GPUs visible (CUDA_VISIBLE_DEVICES, docker "
+        "--gpus, SLURM --gres); if each task is bound to one GPU, use cuda:0"
+    )
+
+
+def ignoring_local_rank(ranks: list[Rank], value: int | None = None) -> str:
+    """Says so if one of the ranks took its option's default, `value`, for its local rank."""
+    for rank in ranks:
+        flag, local = rank.status.devices.flag, rank.identity.environ.get("LOCAL_RANK")
+        if (
+            flag
+            and flag.option
+            and not flag.passed
+            and str(flag.value) != local
+            and value in (None, flag.value)
+        ):
+            return (
+                f"the launcher set LOCAL_RANK={local} and passed no {flag.option}, so the "
+                f"script took {flag.value}"
+            )
+    return ""
+
+
+def local_rank_ignored(rank: Rank) -> Finding | None:
+    """The option kept the script from setting up a group, or from starting at all."""
+    flag, raised = rank.status.devices.flag, endings.fatal_exception(rank)
+    if flag is None or rank.status.phase != facts.STARTING or rank.status.exit is None:
+        return None
+    locations = wording.locate([rank.rank], flag.site, "parses the arguments")
+    if flag.rejected and endings.exit_status(rank):
+        option = flag.rejected.split("=")[0]
+        summary = (
+            f"the launcher passes {option}, and the script knows "
+            f"{f'only {flag.option}' if flag.option else 'no such option'}"
+        )
+        evidence = [
+            "torch 2.0 changed the spelling from --local_rank to --local-rank; torchrun "
+            "passes neither"
+        ]
+        return error(
+            "local-rank-ignored", summary, [rank.rank], locations, evidence, LOCAL_RANK_FIX
+        )
+    note = ignoring_local_rank([rank])
+    is_alone = raised is None and not endings.has_failed(rank) and flag.value in (None, -1)
+    if not note or not (is_alone or (raised and _NO_GROUP.search(raised.message))):
+        return None
+    effect = (
+        f"it then raised {wording.exception(raised)}" if raised else "each process trained alone"
+    )
+    return error(
+        "local-rank-ignored",
+        f"the script reads {flag.option}, which this launcher does not pass, and skipped "
+        "init_process_group",
+        [rank.rank],
+        locations + (wording.locate([rank.rank], raised.site, raised.kind) if raised else []),
+        [note, effect],
+        LOCAL_RANK_FIX,
+    )

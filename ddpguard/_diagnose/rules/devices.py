@@ -1,0 +1,199 @@
+"""Judges the ranks' choices of GPU together."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from ddpguard._diagnose import wording
+from ddpguard._diagnose.analysis import device_table, endings, recovery
+from ddpguard._diagnose.analysis.waits import Waits
+from ddpguard._diagnose.rules import device_faults
+from ddpguard._diagnose.verdict import Verdict, as_warning, error
+from ddpguard._model.facts import Placement
+from ddpguard._model.finding import Finding
+from ddpguard._model.ranks import name_ranks
+from ddpguard._model.view import GONE, Job, Rank
+
+_NEIGHBOURS_CHOOSE_WITHIN = 3.0
+_NEARLY_FULL = 0.9
+_SHM_PER_NCCL_RANK = 64 << 20
+
+
+def errors(waits: Waits) -> Iterator[Verdict]:
+    job = waits.job
+    ranks = list(job.by_rank.values())
+    failed = [rank for rank in ranks if endings.has_failed(rank)]
+    rules = (
+        device_faults.forked_too_late,
+        lambda rank: (
+            device_faults.late_visibility(rank)
+            if device_faults.failed_of_visibility(rank)
+            else None
+        ),
+        device_faults.local_rank_ignored,
+        device_faults.missing_device,
+    )
+    for rule in rules:
+        found = [(rank, finding) for rank in failed if (finding := rule(rank))]
+        if found:
+            finding, culprits = found[0][1], [rank for rank, _ in found]
+            finding.culprit_ranks = wording.numbers(culprits)
+            if finding.code == "too-few-devices":
+                finding.evidence += device_table.rows(_neighbours(job, culprits[0]))
+            yield Verdict(finding, stops=recovery.is_stuck(waits, culprits))
+    yield from _shared(job)
+    for rank in failed:
+        yield from _pending_share(job, rank)
+
+
+def _neighbours(job: Job, rank: Rank) -> list[Rank]:
+    return [other for other in job.by_rank.values() if other.identity.host == rank.identity.host]
+
+
+def _failed_placing(rank: Rank) -> bool:
+    placement, raised = device_table.chosen(rank), endings.fatal_exception(rank)
+    return bool(placement and raised and (placement.failed or "Duplicate GPU" in raised.message))
+
+
+def _pending_share(job: Job, rank: Rank) -> Iterator[Verdict]:
+    """Holds other verdicts back while the neighbours of a rank whose placement failed choose."""
+    raised = endings.fatal_exception(rank)
+    local = (
+        int(size) if (size := rank.identity.environ.get("LOCAL_WORLD_SIZE", "")).isdigit() else 1
+    )
+    if not raised or not _failed_placing(rank) or rank.process == GONE:
+        return
+    decided = sum(device_table.chosen(other) is not None for other in _neighbours(job, rank))
+    if decided < local and rank.since(raised.at) < _NEIGHBOURS_CHOOSE_WITHIN:
+        yield Verdict(error("device-shared", "", [], [], [], ""), is_final=False)
+
+
+def _shared(job: Job) -> Iterator[Verdict]:
+    placed = []
+    for rank in job.by_rank.values():
+        placement, environ = device_table.chosen(rank), rank.identity.environ
+        uuid = placement and device_table.uuid_of(rank, placement)
+        if placement and uuid and environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
+            # NCCL takes ranks with different NCCL_HOSTID for different hosts, and lets them share.
+            placed.append((rank, placement, (rank.identity.host, environ.get("NCCL_HOSTID"), uuid)))
+    for (_, _, uuid), entries in wording.grouped(placed, lambda entry: entry[2]).items():
+        sharers = [(rank, placement) for rank, placement, _ in entries]
+        if len(sharers) > 1 and (
+            _meet_in_nccl(sharers) or any(_failed_placing(r) for r, _ in sharers)
+        ):
+            yield Verdict(_sharing(job, sharers, uuid))
+
+
+def _meet_in_nccl(sharers: list[tuple[Rank, Placement]]) -> bool:
+    """Ranks in different groups may share a GPU."""
+    groups = [placement.group for _, placement in sharers if placement.committed]
+    return len(set(groups)) < len(groups)
+
+
+def _sharing(job: Job, sharers: list[tuple[Rank, Placement]], uuid: str) -> Finding:
+    ranks = [rank for rank, _ in sharers]
+    numbers, neighbours = wording.numbers(ranks), _neighbours(job, ranks[0])
+    available = sorted({gpu for rank in neighbours for gpu in device_table.visible_to(rank) or []})
+    ignored = device_faults.ignoring_local_rank(ranks, sharers[0][1].ordinal)
+    code, summary = "device-shared", f"{name_ranks(numbers)} all use the same GPU ({uuid[:12]})"
+    fix = (
+        "give each rank its own: call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) "
+        "first, and use that device"
+    )
+    notes = [ignored]
+    if ignored:
+        fix = device_faults.LOCAL_RANK_FIX
+    elif available and len(available) < len(neighbours):
+        code, fix = "too-few-devices", device_faults.too_few_fix(available)
+        summary = (
+            f"{len(neighbours)} ranks on this host see only {len(available)} "
+            f"GPU{wording.verb(available, '', 's')}, so {name_ranks(numbers)} share one"
+        )
+        notes = [device_faults.visibility(ranks[0].status.devices)]
+    raised = next(filter(None, map(endings.fatal_exception, ranks)), None)
+    notes.append(
+        f"that failed with {wording.exception(raised)}"
+        if raised
+        else "NCCL needs a GPU of its own for each rank"
+    )
+    places = (
+        (rank.rank, first.site, f"cuda:{first.ordinal} by {first.how}")
+        for rank, last in sharers
+        for first in [next(p for p in rank.status.devices.placements if p.ordinal == last.ordinal)]
+    )
+    return error(
+        code,
+        summary,
+        numbers,
+        wording.locate_all(places),
+        notes + device_table.rows(neighbours),
+        fix,
+    )
+
+
+def warnings(job: Job) -> Iterator[Verdict]:
+    ranks = list(job.by_rank.values())
+    for rule in (_late_visibility, _trained_alone, _nearly_full):
+        found = [(rank, finding) for rank in ranks if (finding := rule(rank))]
+        if found:
+            found[0][1].culprit_ranks = wording.numbers(rank for rank, _ in found)
+            yield as_warning(found[0][1])
+    yield from _shared_memory(job, ranks)
+
+
+def _late_visibility(rank: Rank) -> Finding | None:
+    change = rank.status.devices.late_change
+    return None if change is None or change.told else device_faults.late_visibility(rank)
+
+
+def _trained_alone(rank: Rank) -> Finding | None:
+    return None if endings.has_failed(rank) else device_faults.local_rank_ignored(rank)
+
+
+def _nearly_full(rank: Rank) -> Finding | None:
+    devices, placement = rank.status.devices, device_table.chosen(rank)
+    uuid = placement and device_table.uuid_of(rank, placement)
+    gpu = next((gpu for gpu in devices.gpus or () if gpu.uuid == uuid), None)
+    if (
+        not placement
+        or not gpu
+        or not devices.unused_so_far
+        or gpu.used <= _NEARLY_FULL * gpu.total
+    ):
+        return None
+    return error(
+        "device-memory-low",
+        f"GPU {gpu.index} of rank {rank.rank} was nearly full before the job used it: "
+        f"{wording.size(gpu.used)} of {wording.size(gpu.total)}",
+        [rank.rank],
+        wording.locate([rank.rank], placement.site),
+        [],
+        "see who holds it with `nvidia-smi`; ranks of an earlier job may still be alive",
+    )
+
+
+def _shared_memory(job: Job, ranks: list[Rank]) -> Iterator[Verdict]:
+    total = ranks[0].status.devices.shm_total if ranks else None
+    if total is None:
+        return
+    local = _neighbours(job, ranks[0])
+    on_nccl = [r for r in local if r.status.rendezvous and "nccl" in r.status.rendezvous.backend]
+    uses_shm = len(on_nccl) > 1 and ranks[0].identity.environ.get("NCCL_SHM_DISABLE") != "1"
+    if uses_shm and total < _SHM_PER_NCCL_RANK * len(on_nccl):
+        summary = f"/dev/shm has only {wording.size(total)}, and NCCL may need more for its buffers"
+    elif (
+        job.shm_free is not None
+        and job.shm_free < total // 10
+        and any(r.status.devices.loader_workers for r in local)
+    ):
+        summary = (
+            f"/dev/shm ({wording.size(total)}) is nearly full, and DataLoader workers pass "
+            "batches through it"
+        )
+    else:
+        return
+    fix = (
+        "docker: --shm-size=8g or --ipc=host; Kubernetes: mount an emptyDir with medium "
+        "Memory there"
+    )
+    yield as_warning(error("shm-too-small", summary, [], [], [], fix))

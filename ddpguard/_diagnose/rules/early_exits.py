@@ -1,0 +1,158 @@
+"""A rank ended, or destroyed its group, while others still need it."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from ddpguard._diagnose import wording
+from ddpguard._diagnose.analysis import endings, recovery, shifts
+from ddpguard._diagnose.analysis.waits import Wait, Waits
+from ddpguard._diagnose.rules import causes, dead_ranks, mismatch, uneven
+from ddpguard._diagnose.verdict import PATIENCE, Verdict, error
+from ddpguard._model import facts, view
+from ddpguard._model.finding import Finding
+from ddpguard._model.ranks import name_ranks
+from ddpguard._model.view import Rank
+
+_SETTLING = 0.3  # a small send or broadcast may complete without the rank that has left
+_EXIT_FIX = "end on all ranks together: all_reduce or broadcast the decision to stop, then leave"
+
+
+def _left_in_good_order(rank: Rank) -> bool:
+    if not endings.has_left(rank) or endings.fatal_exception(rank):
+        return False
+    is_signalled = rank.status.exit is not None and rank.status.exit.on_signal
+    if is_signalled or any(call.state == view.FAILED for call in rank.calls):
+        return False
+    return not endings.was_killed(rank) or bool(rank.status.leaving or rank.status.exit)
+
+
+def _counts(wait: Wait) -> bool:
+    leaving = wait.rank.status.leaving
+    if leaving and leaving.at < wait.call.at:  # a group that is still held outlives its destroy
+        return False
+    if wait.call.flags & (view.SIDE_THREAD | view.BOUNDED):  # the script may carry on regardless
+        return endings.fatal_exception(wait.rank) is not None
+    return wait.call.state != view.QUEUED or wait.rank.heartbeat - wait.call.at >= _SETTLING
+
+
+def verdicts(waits: Waits) -> Iterator[Verdict]:
+    job = waits.job
+    gone = {number: rank for number, rank in job.by_rank.items() if _left_in_good_order(rank)}
+    if not gone:
+        return
+    needy = filter(_counts, [*waits.failed, *waits.all])
+    for collective, waiters in wording.grouped(needy, lambda wait: wait.collective).items():
+        leavers = [gone[number] for number in collective.absent if number in gone]
+        if not leavers or (collective.any_will_do and len(leavers) < len(collective.absent)):
+            continue
+        is_over = job.over or any(wait.rank.process == view.GONE for wait in waiters)
+        age = max(wait.seconds for wait in waiters)
+        has_failed = any(wait.call.state == view.FAILED for wait in waiters)
+        is_complete = len(leavers) == len(collective.absent)
+        is_final = is_over or age >= PATIENCE or (is_complete and (has_failed or age >= _SETTLING))
+        yield dead_ranks.after_loss(waits, _explain(waits, leavers, waiters), leavers, is_final)
+        return
+    yield from _failed_exit(waits, list(gone.values()))
+
+
+def _failed_exit(waits: Waits, gone: list[Rank]) -> Iterator[Verdict]:
+    """The launcher may end the other ranks before they come to miss this one."""
+    ranks = list(waits.job.by_rank.values())
+    quitters = [rank for rank in gone if endings.exit_status(rank) and not endings.was_killed(rank)]
+    left_at = min((r.status.exit.at for r in quitters if r.status.exit), default=0.0)
+    ended = [
+        r
+        for r in ranks
+        if endings.was_killed(r) and not r.status.exit and endings.died_at(r) >= left_at
+    ]
+    if quitters and ended:
+        yield Verdict(_exited(quitters, []), stops=recovery.is_stuck(waits, quitters))
+
+
+def _how(rank: Rank) -> tuple[str, facts.CallSite | None, str]:
+    """What it did, where, and that place's label."""
+    status, code = rank.status, endings.exit_status(rank)
+    with_status = "" if code is None else f" with status {code}"
+    ending = status.exit or status.leaving
+    if ending and ending.status is not None and ending.site and wording.user_frames(ending.site):
+        return f"exited with status {ending.status}", ending.site, "exits"
+    if status.leaving and status.leaving.site and wording.user_frames(status.leaving.site):
+        return "destroyed the process group", status.leaving.site, "leaves"
+    call = rank.calls[-1] if rank.calls else None
+    what = f"exited{with_status}" if code else "reached the end of the script"
+    return what, call.site if call else None, f"last call: {wording.doing(call)}" if call else ""
+
+
+def _exited(leavers: list[Rank], waiters: list[Wait]) -> Finding:
+    numbers, needy = wording.numbers(leavers), wording.numbers(wait.rank for wait in waiters)
+    others = "the other ranks were still running"
+    if waiters:
+        others = (
+            f"{name_ranks(needy)} {wording.verb(needy, 'needs', 'need')} it in "
+            f"{wording.name_of(waiters[0].call)}"
+        )
+    return error(
+        "rank-exited",
+        f"{name_ranks(numbers)} {_how(leavers[0])[0]} while {others}",
+        numbers,
+        wording.locate_all((rank.rank, *_how(rank)[1:]) for rank in leavers)
+        + wording.locate_calls((wait.rank, wait.call) for wait in waiters),
+        [wording.steps_so_far([*leavers, *(wait.rank for wait in waiters)])],
+        _EXIT_FIX,
+    )
+
+
+def _explain(waits: Waits, leavers: list[Rank], waiters: list[Wait]) -> Finding:
+    entries = [(wait.rank, wait.call) for wait in waiters]
+    partial = [rank for rank in leavers if rank.status.unused]
+    if partial and waiters[0].call.signature.op == view.DDP_GRADIENTS:
+        return causes.unused_finding(partial, entries)
+    finding = _exited(leavers, waiters)
+    leaver, call = leavers[0], waiters[0].call
+    parting = shifts.where_they_parted(waits.job, waiters[0].rank, call, leaver)
+    earlier = parting and mismatch.explain_parting(parting, call)
+    if earlier:
+        return earlier
+    if (_how(leaver)[2] == "exits" and not _exits_at_the_end(leaver)) or endings.exit_status(
+        leaver
+    ):
+        return finding
+    needy = wording.numbers(wait.rank for wait in waiters)
+    is_minority = len(needy) + len(waiters[0].collective.absent) - len(leavers) < len(leavers)
+    condition = wording.rank_condition(call.site)
+    loop = uneven.left_loop(leaver, None, call)
+    skipped, loop_end = leaver.status.skipped, leaver.status.loop_end
+    if skipped and skipped != waiters[0].rank.status.skipped:
+        finding.code = "uneven-steps"
+        finding.evidence.append(
+            f"rank {leaver.rank} skipped the backward pass of step {skipped.last_step}"
+        )
+        finding.fix = (
+            "call backward on every rank; where a batch is of no use, multiply its loss by 0"
+        )
+    elif call.channel.target is not None:
+        finding.fix = f"pair every send with a recv, or else {_EXIT_FIX}"
+    elif loop_end and loop_end != waiters[0].rank.status.loop_end and not call.site.role:
+        finding.code, finding.fix = "uneven-steps", loop_end.fix
+        finding.evidence.append(f"on {name_ranks(finding.culprit_ranks)}, {loop_end.reason}")
+    elif loop and condition is None:
+        finding.code, finding.fix = "uneven-steps", uneven.FIX
+        finding.evidence.append(f"{name_ranks(finding.culprit_ranks)} left the loop {loop} first")
+        finding.culprit_ranks = needy if is_minority else finding.culprit_ranks
+    elif is_minority or ((condition or call.site.role) and len(needy) <= len(leavers)):
+        finding.code, finding.culprit_ranks = "collective-mismatch", needy
+        finding.summary = (
+            f"{name_ranks(needy)} entered {wording.name_of(call)}, but "
+            f"{name_ranks(wording.numbers(leavers))} {_how(leaver)[0]} without it"
+        )
+        finding.fix = mismatch.fix_for_lone_call(call, condition)
+    return finding
+
+
+def _exits_at_the_end(rank: Rank) -> bool:
+    """As in `sys.exit(main())`."""
+    ending = rank.status.exit or rank.status.leaving
+    site = ending.site if ending else None
+    frames = wording.user_frames(site) if site else []
+    return len(frames) == 1 and all("__main__" in block.text for block in frames[0].blocks)

@@ -1,0 +1,124 @@
+"""Checks that the ranks create the same groups in the same order."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from ddpguard._diagnose import wording
+from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
+from ddpguard._model import view
+from ddpguard._model.facts import Group
+from ddpguard._model.finding import Finding
+from ddpguard._model.ranks import name_ranks, parse_ranges
+from ddpguard._model.view import Job, Rank
+
+FIX = (
+    "call new_group on every rank, members or not, for every group and in one order; or pass "
+    "use_local_synchronization=True"
+)
+_STUCK_AFTER = 2.0
+_TORCH_DEFAULT_TIMEOUTS = (600.0, 1800.0)
+
+
+def verdicts(job: Job) -> Iterator[Verdict]:
+    made = ((rank, group) for rank in job.by_rank.values() for group in rank.groups)
+    for name, entries in wording.grouped(made, lambda entry: entry[1].name).items():
+        sides = sorted(wording.grouped(entries, lambda entry: entry[1].ranks).values(), key=len)
+        if len(sides) > 1:
+            yield from _judge(job, name, sides)
+
+
+def _judge(job: Job, name: str, sides: list[list[tuple[Rank, Group]]]) -> Iterator[Verdict]:
+    chosen = {rank.rank: group.ranks for side in sides for rank, group in side}
+    # A member that gave this turn to another group will never join this one.
+    betrayed = {
+        side[0][1].ranks
+        for side in sides
+        if any(
+            chosen.get(n, side[0][1].ranks) != side[0][1].ranks
+            for n in parse_ranges(side[0][1].ranks)
+        )
+    }
+    calls = [
+        (rank, call)
+        for side in sides
+        for rank, _ in side
+        for call in rank.calls
+        if call.channel.group == name
+    ]
+    used = [(r, c) for r, c in calls if c.signature.op != view.NEW_GROUP or c.state != view.DONE]
+    ages = [
+        rank.since(call.at)
+        if rank.process != view.GONE and call.state != view.FAILED
+        else _STUCK_AFTER
+        for rank, call in used
+        if call.channel.ranks in betrayed or (call.state == view.FAILED and not betrayed)
+    ]
+    if ages and (betrayed or any(rank.status.uncaught for rank, _ in used)):
+        is_complete = len(chosen) == len(job.by_rank)
+        yield Verdict(
+            _finding(sides),
+            is_final=job.over or max(ages) >= (0.2 if is_complete else PATIENCE),
+            calls=used,
+        )
+    elif _all_wait(calls):
+        yield Verdict(_finding(sides), calls=used)
+
+
+def _all_wait(calls: list[tuple[Rank, view.Call]]) -> bool:
+    """Separate groups under one name share their keys in the store, and can connect crosswise."""
+    firsts = [
+        (rank, call) for rank, call in calls if call.position == 1 and not call.channel.queued
+    ]
+    return any(
+        len(alike) == len(alike[0][1].channel.members)
+        and any(call.state == view.BLOCKED for _, call in alike)
+        and all(rank.since(call.at) >= _STUCK_AFTER for rank, call in alike)
+        for alike in wording.grouped(firsts, lambda entry: entry[1].channel.key).values()
+    )
+
+
+def _finding(sides: list[list[tuple[Rank, Group]]]) -> Finding:
+    ranks = [wording.numbers(rank for rank, _ in side) for side in sides]
+    is_tie = len(ranks[-1]) == len(ranks[-2])
+    parts = [
+        f"{name_ranks(numbers)} asked for [{side[0][1].ranks}]"
+        for numbers, side in zip(ranks, sides)
+    ]
+    return error(
+        "group-mismatch",
+        f"the same `new_group` call has different members: {wording.listed(parts, 3)}",
+        [number for side in (ranks if is_tie else ranks[:-1]) for number in side],
+        wording.locate_all(
+            (rank.rank, group.site, f"new_group([{group.ranks}])")
+            for side in sides
+            for rank, group in side
+        ),
+        [
+            "torch tells groups apart by the order in which each rank creates them",
+            "no side is in the majority, so the records cannot tell which is wrong"
+            if is_tie
+            else "",
+        ],
+        FIX,
+    )
+
+
+def timeout_warnings(job: Job) -> Iterator[Verdict]:
+    for rank in job.by_rank.values():
+        rendezvous = rank.status.rendezvous
+        if rendezvous is None or not rendezvous.timeout_given or rendezvous.timeout is None:
+            continue
+        for group in rank.groups:
+            if group.timeout in _TORCH_DEFAULT_TIMEOUTS and group.timeout < rendezvous.timeout:
+                summary = (
+                    f"a new group times out after {wording.duration(group.timeout)}, though "
+                    f"init_process_group was given {wording.duration(rendezvous.timeout)}"
+                )
+                locations = wording.locate(job.by_rank, group.site, "new_group")
+                evidence = ["a new group takes torch's default timeout, not the default group's"]
+                fix = "pass the same `timeout=` to new_group"
+                yield as_warning(
+                    error("group-timeout-shorter", summary, [], locations, evidence, fix)
+                )
+                return

@@ -1,0 +1,209 @@
+"""Tells the story behind a disagreement, in the user's terms."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Iterator
+
+from ddpguard._diagnose import wording
+from ddpguard._diagnose.analysis import disagreements, shifts
+from ddpguard._diagnose.analysis.disagreements import Disagreement, Side
+from ddpguard._diagnose.analysis.sides import activity, finding_about
+from ddpguard._diagnose.rules import causes, models, uneven
+from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
+from ddpguard._model import view
+from ddpguard._model.facts import Block
+from ddpguard._model.finding import Finding
+from ddpguard._model.ranks import name_ranks
+from ddpguard._model.view import Call, Job
+
+_SETTLING = 0.1  # torch may yet refuse a call's arguments, and the call then never happened
+
+
+_ARGUMENT_FIXES = {
+    "dtype": "convert the tensor to one dtype on every rank, also where a rank has no data",
+    "size": "pass the same number of elements on every rank: pad to a common size, or use "
+    "all_gather_object",
+    "reduce op": "pass the same `op` on every rank",
+    "root": "pass the same `src` or `dst` on every rank: it names the root, not the caller",
+}
+
+
+def verdicts(job: Job) -> Iterator[Verdict]:
+    found = disagreements.find(job)
+    for disagreement in found:
+        finding = _explain(job, disagreement)
+        entries = disagreement.entries
+        if finding is None:
+            continue
+        # DDP's phases stand for real collectives, which the script may have matched by hand.
+        is_by_hand = any(wording.is_ddp(c) for _, c in entries) and all(
+            c.state == view.DONE for _, c in entries
+        )
+        if is_by_hand or disagreement.is_about_dtype_alone:
+            yield as_warning(finding)
+        else:
+            yield Verdict(finding, is_final=job.over or _is_final(job, disagreement), calls=entries)
+
+
+def lost_verdicts(job: Job) -> Iterator[Verdict]:
+    """The ranks differ on a call that the records no longer hold."""
+    explained = {found.sides[0].call.channel.key for found in disagreements.find(job)}
+    for key, entries in disagreements.out_of_step(job).items():
+        if key not in explained:
+            group = wording.group_of(entries[0][1].channel, entries[0][0].identity.world_size)
+            summary = f"the members of {group} disagreed on a call that is no longer on record"
+            fix = "compare operation, size, dtype, reduce op and root of the calls before these"
+            locations = wording.locate_calls(entries)
+            yield as_warning(error("collective-mismatch", summary, [], locations, [], fix))
+
+
+def _is_final(job: Job, disagreement: Disagreement) -> bool:
+    entries = disagreement.entries
+    ages = [
+        max(
+            rank.since(call.at) if rank.process != view.GONE else PATIENCE
+            for rank, call in side.entries
+        )
+        for side in disagreement.sides
+    ]
+    fresh = [
+        r.since(c.at) < _SETTLING
+        for r, c in entries
+        if c.state == view.BLOCKED and r.process == view.RUNNING
+    ]
+    call = disagreement.sides[0].call
+    present = {rank.rank for rank, _ in entries}
+    members = present if call.channel.target is not None else call.channel.members
+    known = (job.by_rank.get(number) for number in members if number not in present)
+    undecided = any(rank is not None and rank.process != view.GONE for rank in known)
+    return not any(fresh) and (not undecided or min(ages) >= PATIENCE)
+
+
+def _explain(job: Job, disagreement: Disagreement) -> Finding | None:
+    entries, sides = disagreement.entries, disagreement.sides
+    if causes.was_interrupted(entries):
+        return None
+    return (
+        causes.hidden_exception(entries)
+        or causes.unused_parameters(entries)
+        or models.behind(job, disagreement)
+        or uneven.skipped_backward(sides)
+        or _earlier_extra_call(job, sides)
+        or uneven.loop_ended(sides)
+        or uneven.left_first(sides)
+        or _arguments(sides)
+        or _operations(sides)
+    )
+
+
+def _earlier_extra_call(job: Job, sides: list[Side]) -> Finding | None:
+    for ahead, behind in itertools.permutations((sides[0], sides[-1])):
+        parting = shifts.where_they_parted(job, *behind.entries[0], ahead.entries[0][0])
+        if parting is not None:
+            return explain_parting(parting, behind.call)
+    return None
+
+
+def explain_parting(parting: Disagreement, surfaced: Call) -> Finding:
+    finding = _operations(parting.sides)
+    finding.evidence.insert(
+        0,
+        "the backend paired the two, as they look alike; the ranks were out of step from there, "
+        f"which showed in {wording.name_of(surfaced)} at {wording.place(surfaced.site)}",
+    )
+    return finding
+
+
+def _arguments(sides: list[Side]) -> Finding | None:
+    calls = [side.call for side in sides]
+    is_message = calls[0].channel.target is not None
+    if not is_message and (len({c.signature.op for c in calls}) > 1 or wording.is_ddp(calls[0])):
+        return None
+    if not is_message and _are_different_calls(sides):
+        return None
+    aspects = {
+        "dtype": [call.signature.dtype for call in calls],
+        "size": [wording.tensor_of(c.signature) for c in calls]
+        if len({c.signature.elements for c in calls}) > 1
+        else [],
+        "reduce op": [call.signature.reduce_op for call in calls],
+        "root": [f"root {wording.root_of(call)}" for call in calls],
+    }
+    aspect, values = next((name, v) for name, v in aspects.items() if len(set(v)) > 1)
+    parts = [f"{value} on {name_ranks(side.ranks)}" for side, value in zip(sides, values)]
+    subject = "`send` and `recv` differ" if is_message else f"{wording.name_of(calls[0])} differs"
+    silent = all(call.state == view.DONE for side in sides for _, call in side.entries)
+    note = "the backend raised no error, so the results of this call are wrong" if silent else ""
+    fix = _ARGUMENT_FIXES[aspect]
+    if aspect == "size" and calls[0].site.role:
+        fix = calls[0].site.role.size_fix or fix
+    if is_message:
+        fix = "receive into a tensor with the size and dtype of the one that is sent"
+    summary = f"{subject} in {aspect}: {wording.listed(parts, 4)}"
+    return finding_about("collective-mismatch", summary, sides, [note], fix)
+
+
+def _are_different_calls(sides: list[Side]) -> bool:
+    """The same operation, from different steps, modules or a branch that only some ranks take."""
+    calls = [side.call for side in sides]
+    if len({(call.site.module, call.site.role and call.site.role.name) for call in calls}) > 1:
+        return True
+    if (
+        len({wording.line_key(call.site) for call in calls}) == 1
+        or calls[0].signature.root is not None
+    ):
+        return False
+    guarded = [wording.rank_condition(c.site, [o.site for o in calls if o is not c]) for c in calls]
+    return len({call.step for call in calls}) > 1 or (any(guarded) and not all(guarded))
+
+
+def _is_lone_forward(call: Call, condition: Block | None) -> bool:
+    is_forward = call.signature.op in (view.DDP_BUFFERS, view.DDP_BUCKETS)
+    return is_forward and bool(call.flags & view.NO_GRAD or condition)
+
+
+def fix_for_lone_call(call: Call, condition: Block | None) -> str:
+    if _is_lone_forward(call, condition):
+        what = "buffers" if call.signature.op == view.DDP_BUFFERS else "its bucket order"
+        return (
+            f"DDP's forward broadcasts {what}, so all ranks must call it together; "
+            "evaluate through `model.module`, or on every rank"
+        )
+    if call.site.role is not None and call.site.role.fix:
+        where = f"it is under `{condition.text}`; " if condition else ""
+        return where + call.site.role.fix
+    if condition is not None:
+        return f"every rank must make this call; move it out of `{condition.text}`"
+    if "(" in call.site.module:
+        return (
+            f"{call.site.module} communicates, so every rank must run it on every step, "
+            "with a dummy input if it has no data"
+        )
+    return "every rank must make the same calls in the same order; make this one on all or on none"
+
+
+def _operations(sides: list[Side]) -> Finding:
+    summary = f"{activity(sides[0])} while {activity(sides[-1])}"
+    if wording.name_of(sides[0].call) == wording.name_of(sides[-1].call):
+        summary += " for something else"
+    conditions = [
+        wording.rank_condition(
+            side.call.site, [other.call.site for other in sides[:8] if other is not side]
+        )
+        for side in sides[:8]
+    ]
+    pairs = list(zip(sides, conditions))
+    lone = [pair for pair in pairs if _is_lone_forward(pair[0].call, pair[1])]
+    lone = lone or [pair for pair in pairs if pair[1] is not None]
+    named = [p for p in pairs if p[0].call.site.role and p[0].call.site.role.fix]
+    named.sort(key=lambda pair: not wording.conditions(pair[0].call.site))
+    side, condition = (
+        lone or named or [p for p in pairs if "(" in p[0].call.site.module] or pairs
+    )[0]
+    is_two_models = all(side.call.signature.op == view.DDP_GRADIENTS for side in sides)
+    notes = ["the backward passes belong to different DDP models" if is_two_models else ""]
+    fix = fix_for_lone_call(side.call, condition)
+    return finding_about(
+        "collective-mismatch", summary, sides, notes, fix, side if len(lone) == 1 else None
+    )

@@ -1,0 +1,115 @@
+"""Reductions that look alike, and that the ranks make in different orders."""
+
+from __future__ import annotations
+
+import collections
+from typing import Hashable, Iterator, Sequence
+
+from ddpguard._diagnose import wording
+from ddpguard._diagnose.analysis import disagreements
+from ddpguard._diagnose.rules.silent import replicas
+from ddpguard._diagnose.verdict import error
+from ddpguard._model import view
+from ddpguard._model.facts import CallSite
+from ddpguard._model.finding import Finding
+from ddpguard._model.ranks import name_ranks
+from ddpguard._model.view import Call, Job
+
+_WITHOUT_A_ROOT = ("all_reduce", "all_gather", "reduce_scatter")
+_LONGEST_RUN, _DEEPEST_CALLER, _MOST_TRIES = 16, 4, 64
+
+
+def _purpose(site: CallSite, depth: int) -> Hashable:
+    """By text, since two branches may hold the same statements in another order."""
+    frames = wording.user_frames(site)[: depth + 1]
+    lines = tuple(frame.text or (frame.file, frame.line) for frame in frames)
+    return site.module, site.role and site.role.name, lines
+
+
+def _are_one_sequence(calls: Sequence[Call]) -> bool:
+    """Calls from two branches, or two steps, may rightly stand in for one another."""
+    if any(call.flags & (view.HANDLING | view.SIDE_THREAD) for call in calls):
+        return False
+    return len({(call.step, frozenset(wording.conditions(call.site))) for call in calls}) == 1
+
+
+def _is_crossed(ours: Sequence[Call], theirs: Sequence[Call]) -> int | None:
+    """The depth of caller at which the two are the same calls, in another order."""
+    if not (_are_one_sequence(ours) and _are_one_sequence(theirs)):
+        return None
+    for depth in range(_DEEPEST_CALLER):
+        first, second = ([_purpose(call.site, depth) for call in run] for run in (ours, theirs))
+        if first[0] != second[0] and collections.Counter(first) == collections.Counter(second):
+            return depth
+    return None
+
+
+def findings(job: Job) -> Iterator[Finding]:
+    table, tried, named = disagreements.by_position(job), set(), set()
+    for (key, position), entries in table.items():
+        first = entries[0][1]
+        if first.signature.op not in _WITHOUT_A_ROOT or not first.site.frames:
+            continue
+        other = next((e for e in entries if e[1].site.frames and e[1].site != first.site), None)
+        if other is None or job.is_incomplete(first.channel):
+            continue
+        runs: tuple[list[Call], list[Call]] = ([], [])
+        for at in range(position, position + _LONGEST_RUN):
+            calls = dict(table.get((key, at), ()))
+            ours, theirs = calls.get(entries[0][0]), calls.get(other[0])
+            if not ours or not theirs or ours.signature.must_match != theirs.signature.must_match:
+                break
+            runs[0].append(ours)
+            runs[1].append(theirs)
+        sites = (other[0], *(id(call.site) for run in runs for call in run))
+        if sites in tried or not _follows_agreement(job, key, position):
+            continue
+        tried.add(sites)
+        for length in range(2, len(runs[0]) + 1):
+            depth = _is_crossed(runs[0][:length], runs[1][:length])
+            known = [rank for rank, _ in entries]
+            if depth is not None and replicas.are_all_known(job, first.channel.members, known):
+                finding = _finding({rank.rank: call for rank, call in entries}, depth, length)
+                if tuple(finding.culprit_ranks) not in named:
+                    named.add(tuple(finding.culprit_ranks))
+                    yield finding
+                break
+        if len(tried) >= _MOST_TRIES:
+            return
+
+
+def _follows_agreement(job: Job, key: str, position: int) -> bool:
+    """After one extra call, all later ones look crossed; that is another fault."""
+    before = [call for _, call in disagreements.by_position(job).get((key, position - 1), ())]
+    if len(before) < 2 or before[0].signature.op not in _WITHOUT_A_ROOT:
+        return position == 1 or len(before) > 1
+    return len({_purpose(call.site, 0) for call in before}) == 1 and all(
+        call.site.frames for call in before
+    )
+
+
+def _finding(calls: dict[int, Call], depth: int, length: int) -> Finding:
+    sides = replicas.sides_by({n: _purpose(call.site, depth) for n, call in calls.items()})
+    odd, usual = calls[sides[0][0]], calls[sides[-1][0]]
+
+    def name(call: Call) -> str:
+        frames = wording.user_frames(call.site)
+        caller = max(0, min(depth, len(frames) - 1))
+        line = frames[caller].text if frames else ""
+        what = call.site.role.name if call.site.role else call.site.module or line
+        return f"`{what or call.signature.op}` ({wording.place(call.site, caller)})"
+
+    step = wording.step_of(odd)
+    return error(
+        "collective-crossed",
+        f"{name(odd)} on {name_ranks(sides[0])} was paired with {name(usual)} on "
+        f"{name_ranks(sides[-1])}{step and f' at {step}'}",
+        replicas.minority(sides),
+        wording.locate_all((n, calls[n].site, wording.doing(calls[n])) for s in sides for n in s),
+        [
+            f"the ranks make the same {length} calls in different orders; the backend pairs calls "
+            "by order alone, so the results mix different quantities"
+        ],
+        "make the calls in one order on every rank (sort the keys of a set or a dict), or stack "
+        "the values and reduce them once",
+    )

@@ -1,0 +1,79 @@
+"""Lines up what the replicas of each model have written down."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Container, Hashable, Mapping, Sequence
+
+from ddpguard._diagnose import wording
+from ddpguard._diagnose.analysis import endings
+from ddpguard._model import view
+from ddpguard._model.training import BatchSamples, Sample, Weights
+from ddpguard._model.view import Job, Rank
+
+Moment = Mapping[int, Sample]  # by rank
+
+
+def has_ended(rank: Rank) -> bool:
+    return rank.training.ended or endings.has_left(rank)
+
+
+def are_all_known(job: Job, members: Sequence[int], known: Sequence[Rank]) -> bool:
+    """Or the rest never will be. A minority can be told only once all have been heard."""
+    if len(known) == len(members):
+        return True
+    heard = {rank.rank for rank in known}
+    rest = [job.by_rank.get(number) for number in members if number not in heard]
+    is_under_way = job.heard_at != float("inf") and not all(map(has_ended, known))
+    may_sign_in = job.is_assembling or is_under_way
+    return all(has_ended(rank) if rank else not may_sign_in for rank in rest)
+
+
+@dataclass
+class Replicas:
+    ranks: list[Rank]
+    weights: list[Weights]
+
+    @property
+    def have_ended(self) -> bool:
+        return all(map(has_ended, self.ranks))
+
+    def without(self, numbers: Container[int]) -> Replicas:
+        kept = [place for place, rank in enumerate(self.ranks) if rank.rank not in numbers]
+        return Replicas([self.ranks[n] for n in kept], [self.weights[n] for n in kept])
+
+    def lacking(self, check: str) -> set[int]:
+        """Return the ranks on which a fault has turned `check` off."""
+        return {rank.rank for rank in self.ranks if check in rank.training.off}
+
+    def feeds(self) -> list[tuple[Rank, BatchSamples]]:
+        key = self.weights[0].key
+        return [(r, feed) for r in self.ranks for feed in r.training.feeds if feed.key == key]
+
+
+@view.once_per_job
+def find(job: Job) -> list[Replicas]:
+    entries = ((rank, each) for rank in job.by_rank.values() for each in rank.training.weights)
+    alike = wording.grouped(entries, lambda entry: entry[1].key).values()
+    found = [Replicas([rank for rank, _ in e], [each for _, each in e]) for e in alike]
+    return [each for each in found if are_all_known(job, each.weights[0].members, each.ranks)]
+
+
+def shared_moments(samples: Mapping[int, Sequence[Sample]]) -> list[Moment]:
+    """Those at which every rank has a sample, oldest first."""
+    table: dict[tuple[int, int], dict[int, Sample]] = {}
+    for number, taken in samples.items():
+        for sample in taken:
+            table.setdefault(sample.moment, {})[number] = sample
+    return [row for _, row in sorted(table.items()) if len(row) == len(samples)]
+
+
+def sides_by(values: Mapping[int, Hashable]) -> list[list[int]]:
+    """Ranks with equal values, the fewest first."""
+    return sorted(wording.grouped(sorted(values), values.__getitem__).values(), key=len)
+
+
+def minority(sides: list[list[int]]) -> list[int]:
+    """All but the largest side, or all if there is none."""
+    has_majority = len(sides) > 1 and len(sides[-1]) > len(sides[-2])
+    return sorted(number for side in (sides[:-1] if has_majority else sides) for number in side)

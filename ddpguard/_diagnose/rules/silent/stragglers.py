@@ -1,0 +1,109 @@
+"""A rank that keeps the others waiting, step after step."""
+
+from __future__ import annotations
+
+import statistics
+from typing import Callable, Dict, Iterator
+
+from ddpguard._diagnose import wording
+from ddpguard._diagnose.rules.silent import replicas
+from ddpguard._diagnose.rules.silent.replicas import Replicas
+from ddpguard._diagnose.verdict import error
+from ddpguard._model.finding import Finding
+from ddpguard._model.ranks import name_ranks
+from ddpguard._model.training import StepTiming
+from ddpguard._model.view import Job
+
+Run = Dict[int, StepTiming]  # by rank
+
+_LEAST_SECONDS, _LEAST_SHARE = 0.01, 0.2  # of each step
+_FEWEST_RUNS, _LASTS_SECONDS, _LASTS_RUNS = 3, 4.0, 12
+
+
+def _late(run: Run) -> set[int]:
+    """The late rank is the one that does not wait. Ranks that take turns on a core do not count."""
+    usual = statistics.median_high(pace.waited for pace in run.values())
+    starved = max(pace.starved for pace in run.values())
+    return {
+        number
+        for number, pace in run.items()
+        if usual - pace.waited - starved >= max(_LEAST_SECONDS, _LEAST_SHARE * pace.mean)
+    }
+
+
+def findings(job: Job) -> Iterator[Finding]:
+    for group in replicas.find(job):
+        if len(group.ranks) < 2 or any(
+            r.training.paced != group.weights[0].key for r in group.ranks
+        ):
+            continue
+        table: dict[int, dict[int, StepTiming]] = {}
+        for rank in group.ranks:
+            for pace in rank.training.paces:
+                table.setdefault(pace.reductions, {})[rank.rank] = pace
+        runs = [row for _, row in sorted(table.items()) if len(row) == len(group.ranks)]
+        yield from (_finding(group, late, streak) for late, streak in _streaks(runs))
+
+
+def _streaks(runs: list[Run]) -> Iterator[tuple[set[int], list[Run]]]:
+    """Yield each late rank once, together with those whose lateness became lasting with it."""
+    began: dict[int, int] = {}
+    named: set[int] = set()
+    for end, run in enumerate(runs):
+        began = {number: began.get(number, end) for number in _late(run) - named}
+        late = {number for number, start in began.items() if _is_lasting(runs[start : end + 1])}
+        if late:
+            named |= late
+            yield late, runs[max(began[number] for number in late) : end + 1]
+
+
+def _is_lasting(streak: list[Run]) -> bool:
+    paces = [next(iter(run.values())) for run in streak]
+    seconds = sum(pace.mean * pace.steps for pace in paces)
+    return len(streak) >= _FEWEST_RUNS and (seconds >= _LASTS_SECONDS or len(streak) >= _LASTS_RUNS)
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 2 else wording.duration(seconds)
+
+
+def _finding(group: Replicas, late: set[int], runs: list[Run]) -> Finding:
+    others = set(runs[0]).difference(late, *map(_late, runs)) or set(runs[0]) - late
+
+    def typical(measure: Callable[[StepTiming], float], of_late: bool) -> float:
+        paces = (run[number] for run in runs for number in (late if of_late else others))
+        return statistics.median(map(measure, paces))
+
+    def excess(measure: Callable[[StepTiming], float]) -> float:
+        return typical(measure, True) - typical(measure, False)
+
+    delay, step = -excess(lambda pace: pace.waited), typical(lambda pace: pace.mean, True)
+    where = "the time goes into compute"
+    fix = (
+        "if its batches are larger, balance them; if not, look for a throttled or shared GPU or "
+        "CPU on its host (`nvidia-smi -q -d PERFORMANCE`)"
+    )
+    if excess(lambda pace: pace.loading) >= delay / 2:
+        own, usual = (typical(lambda pace: pace.loading, side) for side in (True, False))
+        where = (
+            f"the time goes into data loading: {_milliseconds(own)} a step, against "
+            f"{_milliseconds(usual)} on the others"
+        )
+        fix = "give its DataLoader more workers, and check its disk, its cores and its shard"
+    elif excess(lambda pace: pace.between) >= delay / 2:
+        where = (
+            "the time goes between backward and the next forward, outside any DataLoader: the "
+            "script's own data loading, logging or optimizer, not the model's compute"
+        )
+        fix = "move work that only this rank does off the training thread, or do it less often"
+    first, last = runs[0][min(late)], runs[-1][min(late)]
+    return error(
+        "straggler",
+        f"{name_ranks(late)} {wording.verb(list(late), 'keeps', 'keep')} the others waiting for "
+        f"{_milliseconds(delay)} of each {_milliseconds(step)} step: "
+        f"{min(1.0, delay / max(step, 1e-9)):.0%} of the job's time is lost",
+        late,
+        wording.locate(others, group.weights[0].site, "waits"),
+        [where, f"measured from step {max(1, first.step - first.steps + 1)} to {last.step}"],
+        fix,
+    )

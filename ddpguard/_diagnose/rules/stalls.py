@@ -1,0 +1,317 @@
+"""Waits that last long: for a late rank, a frozen one, or the network."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterator
+
+from ddpguard._diagnose import wording
+from ddpguard._diagnose.analysis import disagreements, endings
+from ddpguard._diagnose.analysis.limits import Limits
+from ddpguard._diagnose.analysis.waits import Collective, Wait, Waits, partners
+from ddpguard._diagnose.rules import dead_ranks, deadlock
+from ddpguard._diagnose.verdict import Verdict, error
+from ddpguard._model import view
+from ddpguard._model.facts import CallSite
+from ddpguard._model.finding import Finding, Location, Stack
+from ddpguard._model.ranks import name_ranks
+from ddpguard._model.view import Job, Rank
+
+_TIMED_OUT = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.I)
+_STALE_HEARTBEAT = 2.0
+_MOST_STACKS = 6
+
+
+def _late_ranks(waits: Waits, start: list[Wait]) -> tuple[list[Rank], list[Wait]]:
+    """Follows waits to the ranks that are not themselves waiting; also gives the waits passed."""
+    job = waits.job
+    late: dict[int, Rank] = {}
+    passed, seen_ranks = list(start), {wait.rank.rank for wait in start}
+    seen: set[Collective] = set()
+    for wait in passed:
+        if wait.collective in seen:
+            continue
+        seen.add(wait.collective)
+        inside = (job.by_rank.get(number) for number in partners(wait))
+        late.update((rank.rank, rank) for rank in inside if rank and rank.process == view.STOPPED)
+        for number in wait.collective.absent:
+            rank = job.by_rank[number]
+            own = [w for w in waits.by_rank.get(number, []) if not w.call.flags & view.SIDE_THREAD]
+            if not own or rank.process == view.STOPPED:
+                late[number] = rank
+            elif number not in seen_ranks:
+                seen_ranks.add(number)
+                passed += own
+    return list(late.values()), passed
+
+
+def verdicts(waits: Waits) -> Iterator[Verdict]:
+    job = waits.job
+    live = [w for w in waits.all if w.rank.process != view.STOPPED and not _has_finished(w.rank)]
+    if not live:
+        return
+    # Ranks that are busy with something else come and go in short waits of their own.
+    longest = max(wait.seconds for wait in live)
+    slow = {wait.collective for wait in live if wait.seconds >= longest / 2}
+    late, passed = _late_ranks(waits, [wait for wait in live if wait.collective in slow])
+    limits = _limits(job, passed, late)
+    if not limits.is_due:
+        return
+    finding = _explain(waits, late, passed, limits.seconds)
+    if finding is not None:
+        yield limits.judge(finding)
+
+
+def _has_finished(rank: Rank) -> bool:
+    return rank.process == view.GONE and rank.status.exit is not None
+
+
+def _limits(job: Job, waiters: list[Wait], late: list[Rank]) -> Limits:
+    """The clock runs from the first wait for a late rank, or else from the last arrival."""
+    numbers = set(wording.numbers(late))
+    collectives = wording.grouped(waiters, lambda wait: wait.collective)
+    direct = [m for m in collectives if not m.absent or not numbers.isdisjoint(m.absent)]
+    ages = [
+        (max if late or collective.absent else min)(
+            wait.seconds for wait in collectives[collective]
+        )
+        for collective in direct or collectives
+    ]
+    timeouts = [wait.call.channel.timeout for wait in waiters if wait.call.channel.timeout]
+    return Limits(
+        job, [*late, *(wait.rank for wait in waiters)], max(ages), min(timeouts, default=None)
+    )
+
+
+def timed_out(waits: Waits) -> Iterator[Verdict]:
+    """The group's own timeout ended a waiting rank. The rank that it waited for is the cause."""
+    gave_up = [
+        wait
+        for wait in waits.failed
+        if endings.fatal_exception(wait.rank)
+        and wait.rank.status.failure
+        and _TIMED_OUT.search(wait.rank.status.failure.message)
+    ]
+    gave_up += [  # NCCL's watchdog aborts the process
+        wait
+        for wait in waits.all
+        if endings.signal_of(wait.rank) == "SIGABRT"
+        and wait.seconds >= 0.9 * (wait.call.channel.timeout or float("inf"))
+    ]
+    if not gave_up:
+        return
+    late, passed = _late_ranks(waits, gave_up)
+    late = [rank for rank in late if rank not in [wait.rank for wait in gave_up]]
+    finding = _explain(waits, late, passed, max(wait.seconds for wait in gave_up))
+    if finding is not None:
+        names = name_ranks(wait.rank.rank for wait in gave_up)
+        finding.severity = "error"
+        finding.evidence.append(f"torch's timeout then ended {names}, which only waited")
+        yield Verdict(finding)
+
+
+def _explain(waits: Waits, late: list[Rank], passed: list[Wait], seconds: float) -> Finding | None:
+    frozen = [rank for rank in late if rank.process == view.STOPPED]
+    waiters = [wait for wait in passed if wait.rank not in frozen] or passed
+    if frozen:
+        return _frozen(frozen, waiters, seconds)
+    if late:
+        return _stalled(late, waiters, seconds)
+    if any(wait.collective.absent for wait in waiters):
+        cycle = deadlock.suspicion(waits)
+        if cycle is not None:
+            return cycle
+    if any(wait.collective.unknown for wait in waiters):
+        return _unseen(waits.job, waiters, seconds)
+    arrived = [wait for wait in waiters if not wait.collective.absent]
+    if len(arrived) == len(waiters) or any(wait.seconds >= seconds for wait in arrived):
+        if _have_disagreed(waits.job, arrived):
+            return _out_of_step(arrived, seconds)
+        return _transport(arrived, seconds)
+    return error(
+        "deadlock",
+        f"the ranks seem to wait for one another; {_waiting(waiters, seconds)}",
+        [wait.rank.rank for wait in waiters],
+        _wait_locations(waiters),
+        ["a rank whose call is only queued, or has a time limit, could still go on"],
+        "make the calls on all groups, CPU and GPU alike, in one order on all ranks",
+        proven=False,
+    )
+
+
+def _have_disagreed(job: Job, waiters: list[Wait]) -> bool:
+    """It happens where the mismatch itself is ignored, or was only worth a warning."""
+    parted = {found.sides[0].call.channel.key for found in disagreements.find(job)}
+    parted.update(disagreements.out_of_step(job))
+    return any(wait.call.channel.key in parted for wait in waiters)
+
+
+def _out_of_step(waiters: list[Wait], seconds: float) -> Finding:
+    return error(
+        "deadlock",
+        f"the ranks seem to wait in calls that do not match; {_waiting(waiters, seconds)}",
+        [wait.rank.rank for wait in waiters],
+        _wait_locations(waiters),
+        ["they have made different calls on this group, here or earlier"],
+        "make the same calls in the same order on every rank",
+        proven=False,
+    )
+
+
+def _waiting(waiters: list[Wait], seconds: float) -> str:
+    ranks = wording.numbers(wait.rank for wait in waiters)
+    call = waiters[0].call
+    step = wording.step_of(call)
+    return (
+        f"{name_ranks(ranks)} {wording.verb(ranks, 'has', 'have')} waited "
+        f"{wording.duration(seconds)} "
+        f"in {wording.name_of(call)}{step and f' at {step}'}"
+    )
+
+
+def _wait_locations(waiters: list[Wait]) -> list[Location]:
+    return wording.locate_calls((wait.rank, wait.call) for wait in waiters)
+
+
+def _frozen(frozen: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
+    numbers = wording.numbers(frozen)
+    process = frozen[0].identity.process
+    return error(
+        "rank-frozen",
+        f"{name_ranks(numbers)} {wording.verb(numbers, 'is', 'are')} not running at all; "
+        + _waiting(waiters, seconds),
+        numbers,
+        wording.locate_all((r.rank, *dead_ranks.last_seen(r)) for r in frozen)
+        + _wait_locations(waiters),
+        [
+            f"process {process.pid} on {frozen[0].identity.host} is stopped, frozen or "
+            "stuck in the kernel"
+        ],
+        f"resume it (`kill -CONT {process.pid}`) or detach the debugger; else check that host's "
+        "memory, disks and `dmesg`",
+    )
+
+
+def _is_loading(site: CallSite) -> bool:
+    return any(frame.file.endswith("data/dataloader.py") for frame in site.frames)
+
+
+def _stalled(late: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
+    numbers = wording.numbers(late)
+    places: list[tuple[int, CallSite | None, str]] = []
+    stacks, evidence = [], []
+    fix = (
+        "if this work is meant to be slow, wrap it in ddpguard.section(name, timeout=...) and give "
+        "the process group a timeout to match; if not, the stack shows where it hangs"
+    )
+    alike = wording.grouped(late, lambda rank: wording.line_key(dead_ranks.last_seen(rank)[0]))
+    for ranks in list(alike.values())[: wording.MOST_SIDES]:
+        rank, name = ranks[0], name_ranks(wording.numbers(ranks))
+        site, label = dead_ranks.last_seen(rank)
+        busy = [worker for worker in rank.workers if not _is_idle(worker.site)]
+        if site is not None and _is_loading(site):
+            places += [(r.rank, w.site, "in a DataLoader worker") for r in ranks for w in busy]
+            evidence.append(f"{name} {wording.verb(ranks, 'waits', 'wait')} for the DataLoader")
+            fix = (
+                "find what blocks the data set's read; DataLoader(timeout=...) turns it "
+                "into an error"
+            )
+        places += [(r.rank, site, "is here" if label == "last seen here" else label) for r in ranks]
+        stacks += [
+            wording.stack(f"{name}, {thread.name}", thread.site) for thread in rank.stacks.threads
+        ]
+        for workers in wording.grouped(rank.workers, lambda worker: worker.site).values():
+            title = f"{name}, {wording.listed([worker.name for worker in workers], 2)}"
+            stacks.append(
+                wording.stack(title, workers[0].site)
+                if not _is_idle(workers[0].site)
+                else Stack(title, ["idle"])
+            )
+        if rank.status.exit is not None:
+            evidence.append(f"{name} finished the script and is exiting")
+        elif rank.process == view.RUNNING and rank.now - rank.heartbeat > _STALE_HEARTBEAT:
+            evidence.append(f"{name} is in native code that holds the GIL")
+        if rank.stacks.handling is not None:
+            evidence.append(f"{name} is handling {wording.exception(rank.stacks.handling)}")
+    where = wording.place(places[0][1])
+    return error(
+        "rank-stalled",
+        f"{name_ranks(numbers)} {wording.verb(numbers, 'is', 'are')} late, at {where}; "
+        + _waiting(waiters, seconds),
+        numbers,
+        wording.locate_all(places) + _wait_locations(waiters),
+        evidence,
+        fix,
+        stacks[:_MOST_STACKS],
+    )
+
+
+def _is_idle(site: CallSite) -> bool:
+    inner = [frame for frame in site.frames if not frame.user]
+    has_no_task = any(frame.function == "_worker_loop" for frame in inner)
+    return not site.frames or (
+        has_no_task and any(frame.file.endswith("queues.py") for frame in inner)
+    )
+
+
+def _unseen(job: Job, waiters: list[Wait], seconds: float) -> Finding:
+    unknown = {
+        number
+        for collective in {wait.collective for wait in waiters}
+        for number in collective.unknown
+    }
+    unknown -= {wait.rank.rank for wait in waiters}
+    starting = sorted(unknown & set(job.starting))
+    if starting:
+        return error(
+            "rank-missing",
+            f"{name_ranks(starting)} did not reach init_process_group yet; "
+            f"{_waiting(waiters, seconds)}",
+            starting,
+            wording.locate_all((n, job.starting[n], "is here") for n in starting)
+            + _wait_locations(waiters),
+            [],
+            "find what holds up its start",
+        )
+    return error(
+        "rank-stalled",
+        f"{_waiting(waiters, seconds)}, for a rank that the guard cannot see",
+        [],
+        _wait_locations(waiters),
+        [
+            f"it is among {name_ranks(unknown)}, whose calls are not on record here"
+            if unknown
+            else ""
+        ],
+        "guard every rank, and read what the other hosts print",
+        proven=False,
+    )
+
+
+def _transport(waiters: list[Wait], seconds: float) -> Finding:
+    call = waiters[0].call
+    earlier = 0 if call.signature.op == view.NEW_GROUP else call.position - 1
+    if earlier:
+        note = f"{earlier} calls on this group succeeded before, so the set-up works"
+        fix = (
+            "look for a failed link, switch or GPU (`dmesg`, Xid errors), or a kernel "
+            "that never ends"
+        )
+    elif call.channel.backend == "gloo":
+        note = "this is the group's first call"
+        fix = "set GLOO_SOCKET_IFNAME to an interface that all hosts reach, and check the firewall"
+    else:
+        note = "this is the group's first call, so the transport has never worked"
+        fix = (
+            "try NCCL_P2P_DISABLE=1, and if that helps turn off ACS/IOMMU; between hosts set "
+            "NCCL_SOCKET_IFNAME to an interface that all reach; NCCL_DEBUG=INFO shows its choices"
+        )
+    return error(
+        "transport-stalled",
+        f"every member made the same call, yet {_waiting(waiters, seconds)}",
+        [],
+        _wait_locations(waiters),
+        [note],
+        fix,
+        proven=False,
+    )

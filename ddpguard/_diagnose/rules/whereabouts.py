@@ -1,0 +1,32 @@
+"""Where each rank was when the job was ended from outside."""
+
+from __future__ import annotations
+
+from ddpguard._diagnose import wording
+from ddpguard._diagnose.analysis import endings
+from ddpguard._diagnose.rules import dead_ranks
+from ddpguard._model import view
+from ddpguard._model.ranks import name_ranks
+from ddpguard._model.view import Job, Rank
+
+
+def where(rank: Rank) -> str:
+    unfinished = [c for c in rank.calls if c.state in (view.BLOCKED, view.QUEUED, view.FAILED)]
+    step = f", step {rank.step}" if rank.step else ""
+    if unfinished:
+        call = unfinished[0]
+        return f"waiting in {wording.name_of(call)} at {wording.place(call.site)}{step}"
+    raised, ending = endings.fatal_exception(rank), rank.status.exit
+    if raised is None and ending is not None and not ending.on_signal:
+        return "finished"
+    site = raised.site if raised else ending.site if ending else dead_ranks.last_seen(rank)[0]
+    return f"at {wording.place(site)}{step}"
+
+
+def describe(job: Job) -> list[str]:
+    alike = wording.grouped(job.by_rank.values(), where)
+    lines = [f"  {name_ranks(wording.numbers(ranks))}: {text}" for text, ranks in alike.items()]
+    return [
+        "the job was ended from outside, and no rank is to blame; the ranks were here:",
+        *lines[:12],
+    ]

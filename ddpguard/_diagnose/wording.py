@@ -1,0 +1,192 @@
+"""Calls, call chains and times, in the user's terms."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Callable, Hashable, Iterable, Sequence, TypeVar
+
+from ddpguard._model import view
+from ddpguard._model.facts import Block, CallSite, Channel, Frame, Raised
+from ddpguard._model.finding import Location, Stack
+from ddpguard._model.ranks import name_ranks
+from ddpguard._model.view import Call, Rank, Signature
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+MOST_SIDES = 6
+_MOST_FRAMES = 6
+_DDP_PHASES = {
+    view.DDP_GRADIENTS: ("DDP's backward", "gradient all_reduce"),
+    view.DDP_BUFFERS: ("DDP's forward", "broadcast of buffers"),
+    view.DDP_BUCKETS: ("DDP's forward", "one-time bucket broadcast"),
+    view.DDP_STATE: ("DDP's constructor", "broadcast of parameters"),
+    view.DDP_VERIFY: ("DDP's constructor", "check of parameter shapes"),
+}
+_NAMES_A_RANK = re.compile(
+    r"rank|is_main|main_proc|master|primary|(global|process)_zero|chief|leader", re.I
+)
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def numbers(ranks: Iterable[Rank]) -> list[int]:
+    return sorted({rank.rank for rank in ranks})
+
+
+def verb(ranks: Sequence[object], singular: str, plural: str) -> str:
+    return singular if len(ranks) == 1 else plural
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s" if seconds >= 2 else f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def listed(names: Sequence[str], most: int = 8, total: int | None = None) -> str:
+    rest = (total or len(names)) - len(names[:most])
+    return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def is_ddp(call: Call) -> bool:
+    return call.signature.op in _DDP_PHASES
+
+
+def name_of(call: Call) -> str:
+    """`all_reduce` in backticks, or a phase of DDP."""
+    if is_ddp(call):
+        return _DDP_PHASES[call.signature.op][0]
+    if call.site.role is not None:
+        return f"`{call.site.role.name}`"
+    return f"`{call.site.api or call.signature.op}`"
+
+
+def tensor_of(signature: Signature) -> str:
+    if signature.shape is not None:
+        return f"{signature.dtype}[{', '.join(map(str, signature.shape))}]"
+    return f"{signature.elements} elements of {signature.dtype}" if signature.dtype else ""
+
+
+def root_of(call: Call) -> int | None:
+    root, members = call.signature.root, call.channel.members
+    return members[root] if root is not None and 0 <= root < len(members) else root
+
+
+def doing(call: Call) -> str:
+    signature, channel = call.signature, call.channel
+    if is_ddp(call):
+        return _DDP_PHASES[signature.op][1]
+    details = [tensor_of(signature), signature.reduce_op]
+    if signature.root is not None:
+        details.append(f"root {root_of(call)}")
+    if signature.op == "send":
+        details.append(f"to rank {channel.target}")
+    elif signature.op == "recv":
+        details.append("from any rank" if channel.source is None else f"from rank {channel.source}")
+    details.append(f"tag {channel.tag}" if channel.tag else "")
+    text = f"{signature.op}({', '.join(filter(None, details))})"
+    within = call.site.module or call.site.hook
+    return f"{text} in {within}" if within else text
+
+
+def group_of(channel: Channel, world_size: int) -> str:
+    if channel.group == "0" and len(channel.members) == world_size:
+        return "the default group"
+    return f"the group of {name_ranks(channel.members)}"
+
+
+def step_of(call: Call) -> str:
+    epoch = f" (epoch {call.epoch})" if call.epoch >= 0 else ""
+    return f"step {call.step}{epoch}" if call.step else ""
+
+
+def user_frames(site: CallSite) -> list[Frame]:
+    origin = site.role.origin if site.role else ()
+    return [frame for frame in (*origin, *site.frames) if frame.user]
+
+
+def locate(ranks: Iterable[int], site: CallSite | None, what: str = "") -> list[Location]:
+    """The user's line, followed by the lines that called it."""
+    frames = (user_frames(site) or list(site.frames[:1])) if site else []
+    ordered = sorted(set(ranks))
+    return [
+        Location(ordered, frame.file, frame.line, frame.text, "" if depth else what, depth > 0)
+        for depth, frame in enumerate(frames[:_MOST_FRAMES])
+    ]
+
+
+def locate_all(places: Iterable[tuple[int, CallSite | None, str]]) -> list[Location]:
+    """Ranks that are alike share a line."""
+    alike = grouped(places, lambda place: (line_key(place[1]), place[2]))
+    return [
+        location
+        for group in list(alike.values())[:MOST_SIDES]
+        for location in locate((rank for rank, _, _ in group), group[0][1], group[0][2])
+    ]
+
+
+def locate_calls(calls: Iterable[tuple[Rank, Call]]) -> list[Location]:
+    return locate_all((rank.rank, call.site, doing(call)) for rank, call in calls)
+
+
+def line_key(site: CallSite | None) -> tuple[tuple[str, int], ...]:
+    return tuple((frame.file, frame.line) for frame in user_frames(site)) if site else ()
+
+
+def place(site: CallSite | None, caller: int = 0) -> str:
+    frames = (user_frames(site)[caller:] or list(site.frames)) if site else []
+    return f"{os.path.basename(frames[0].file)}:{frames[0].line}" if frames else "an unknown line"
+
+
+def stack(title: str, site: CallSite) -> Stack:
+    library = [frame for frame in site.frames if not frame.user][:4]
+    lines = [
+        f"{frame.file}:{frame.line} in {frame.function}" + (f": {frame.text}" if frame.text else "")
+        for frame in library + user_frames(site)[:8]
+    ]
+    return Stack(title, lines)
+
+
+def conditions(site: CallSite) -> list[Block]:
+    blocks = (block for frame in user_frames(site) for block in frame.blocks)
+    return [block for block in blocks if block.text.startswith(("if", "el"))]
+
+
+def rank_condition(site: CallSite, others: Iterable[CallSite] = ()) -> Block | None:
+    """An `if` around the call that names a rank, and that is not also around the others."""
+    shared = {block for other in others for block in conditions(other)}
+    named = (block for block in conditions(site) if _NAMES_A_RANK.search(block.text))
+    return next((block for block in named if block not in shared), None)
+
+
+def loops(site: CallSite) -> list[Block]:
+    blocks = (block for frame in user_frames(site) for block in frame.blocks)
+    return [block for block in blocks if block.text.startswith(("for", "while", "async"))]
+
+
+def exception(raised: Raised) -> str:
+    """One line. An error passed on from a DataLoader worker has its gist last."""
+    lines = [line.strip() for line in raised.message.splitlines() if line.strip()]
+    gist = (lines[-1] if lines[0].startswith("Caught ") else lines[0]) if lines else ""
+    gist = gist[len(raised.kind) + 2 :] if gist.startswith(f"{raised.kind}: ") else gist
+    gist = gist if len(gist) <= 200 else f"{gist[:200]}..."
+    return f"{raised.kind}: {gist}" if gist else raised.kind
+
+
+def steps_so_far(ranks: Iterable[Rank]) -> str:
+    by_step = sorted(grouped(ranks, lambda rank: rank.step).items())
+    if not any(step for step, _ in by_step):
+        return ""
+    parts = [f"{name_ranks(numbers(alike))}: {step}" for step, alike in by_step[:MOST_SIDES]]
+    return f"steps begun so far: {'; '.join(parts)}"

@@ -1,0 +1,1 @@
+"""What the guard needs from Linux: processes, sockets, threads and descriptors."""

@@ -1,0 +1,45 @@
+"""The exceptions that ddpguard raises."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ddpguard._model.finding import Finding
+
+
+class DDPGuardError(Exception):
+    """The base of every ddpguard exception."""
+
+
+class SettingsError(DDPGuardError, ValueError):
+    """A keyword, flag or `DDPGUARD_*` variable is wrong."""
+
+
+class RunFolderError(DDPGuardError):
+    """A run folder, or a record in it, cannot be read."""
+
+
+class FindingError(DDPGuardError, RuntimeError):
+    """The job cannot go on; `finding` says why.
+
+    In place of an exception from torch it is also an instance of that exception's class and
+    repeats its message, so the script's own `except` clauses keep working.
+    """
+
+    def __init__(self, finding: Finding, original: str = "") -> None:
+        lines = [f"{finding.code}: {finding.summary}", f"help: {finding.fix}"]
+        Exception.__init__(self, "\n".join([*lines, original] if original else lines))
+        self.finding = finding
+        self._original = original
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FindingError, (self.finding, self._original)
+
+
+def in_place_of(error: Exception, finding: Finding) -> FindingError:
+    try:
+        both = type("FindingError", (FindingError, type(error)), {"__module__": "ddpguard"})
+    except TypeError:  # a plain RuntimeError or Exception, which FindingError is already
+        both = FindingError
+    typed: FindingError = both(finding, f"torch said: {error}")
+    return typed

@@ -1,0 +1,335 @@
+"""What a rank writes down about itself, apart from its calls.
+
+Times are seconds on the host's monotonic clock.
+"""
+
+from dataclasses import dataclass, field
+from typing import Dict, List, Optional, Tuple
+
+from ddpguard._model.ranks import parse_ranges
+from ddpguard._model.settings import Settings
+
+# Status.phase
+STARTING = "starting"  # has not asked for a group
+SETUP = "setup"  # inside init_process_group, or failed there
+READY = "ready"
+LEFT = "left"  # destroyed its default group
+CLOSED = "closed"  # went on to set up another default group, which has its own record
+
+
+@dataclass(frozen=True)
+class Block:
+    """The first line of an `if`, `for` or `while` statement."""
+
+    line: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str = ""
+    user: bool = False
+    text: str = ""
+    blocks: Tuple[Block, ...] = ()  # the statements around this line, innermost first
+
+
+@dataclass(frozen=True)
+class FrameworkLabel:
+    """What a call is in a framework's terms."""
+
+    name: str  # such as "self.log('loss', sync_dist=True)"
+    fix: str = ""  # for when only some ranks make it
+    size_fix: str = ""  # for when its size differs
+    origin: Tuple[Frame, ...] = ()  # the user's line, if the framework makes the call later
+
+
+@dataclass(frozen=True)
+class CallSite:
+    """A call chain, innermost frame first."""
+
+    frames: Tuple[Frame, ...] = ()
+    api: str = ""  # the torch.distributed function that was called
+    module: str = ""  # the submodule whose forward made the call
+    hook: str = ""  # the framework's hook that was running
+    role: Optional[FrameworkLabel] = None
+    on_sigterm: bool = False  # a handler of that signal made the call
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A sequence of calls that its members must make in one order.
+
+    That is a group's collectives, or the messages from one of its members to another.
+    """
+
+    key: str  # equal on every member
+    group: str
+    ranks: str  # the group's global ranks, folded
+    backend: str = "gloo"
+    queued: bool = False  # calls return before they complete, as on NCCL
+    timeout: Optional[float] = None
+    source: Optional[int] = None  # None in a message channel: any sender
+    target: Optional[int] = None
+    tag: int = 0
+
+    @property
+    def members(self) -> Tuple[int, ...]:
+        return parse_ranges(self.ranks)
+
+    @property
+    def channel_group(self) -> str:
+        """Names all of a group's message channels at once; for collectives it is the key."""
+        return self.key if self.target is None else message_channel_group(self.group)
+
+
+def message_channel_group(group: str) -> str:
+    return f"{group}|messages"
+
+
+@dataclass(frozen=True)
+class Group:
+    """One `new_group` call, also on a rank that is not a member."""
+
+    name: str
+    ranks: str
+    site: CallSite = CallSite()
+    timeout: Optional[float] = None
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    kind: str  # "parameter", "frozen parameter" or "buffer"
+    shape: Tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Model:
+    """A module as it was handed to DDP, when `channel` had seen `position` calls."""
+
+    channel: str
+    position: int
+    tensors: Tuple[TensorInfo, ...]
+    site: CallSite = CallSite()
+    shares_buffers: bool = True
+    refused: bool = False  # DDP's constructor raised
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    started: int  # clock ticks after boot; with `pid`, it names one process for good
+
+
+@dataclass(frozen=True)
+class Identity:
+    rank: int
+    world_size: int
+    host: str = ""
+    process: Process = Process(0, 0)
+    versions: Dict[str, str] = field(default_factory=dict)
+    environ: Dict[str, str] = field(default_factory=dict)  # an allow-list
+
+
+@dataclass(frozen=True)
+class Raised:
+    kind: str
+    message: str = ""
+    site: CallSite = CallSite()
+    at: float = 0.0
+    from_backend: bool = False  # a failed call, which is most often another rank's doing
+
+
+@dataclass(frozen=True)
+class Exit:
+    at: float
+    status: Optional[int] = None
+    site: Optional[CallSite] = None  # where it asked to exit; None if the script just ended
+    handling: Optional[Raised] = None
+    on_signal: bool = False  # a signal handler asked for it
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    timeout: Optional[float] = None
+    warn_after: Optional[float] = None
+
+
+@dataclass(frozen=True)
+class Sections:
+    open: Tuple[Section, ...] = ()
+    limit_ended_at: Optional[float] = None
+
+
+@dataclass(frozen=True)
+class Unused:
+    """A backward pass that left DDP without some gradients."""
+
+    names: Tuple[str, ...]
+    count: int
+    step: int
+    site: CallSite = CallSite()
+    find_unused: bool = False
+    refused: bool = False  # DDP's next forward raised because of it
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """DDP forward passes in training mode that no backward pass followed."""
+
+    count: int
+    last_step: int
+
+
+@dataclass(frozen=True)
+class NameSet:
+    """Names that should be the same on all ranks, from `step` on."""
+
+    topic: str  # such as "loss key"
+    names: Tuple[str, ...]
+    step: int = 0
+    fix: str = ""
+    warns: bool = False  # a difference is worth a warning even if no call has gone wrong
+
+
+@dataclass(frozen=True)
+class LoopEnd:
+    """Why a framework's loop is over on this rank."""
+
+    reason: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Thread:
+    name: str
+    site: CallSite
+
+
+@dataclass(frozen=True)
+class Stacks:
+    at: float = 0.0
+    threads: Tuple[Thread, ...] = ()  # the main thread first
+    handling: Optional[Raised] = None
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """The arguments of `init_process_group`, completed from the environment as torch does."""
+
+    at: float = 0.0
+    site: CallSite = CallSite()
+    backend: str = "gloo"
+    method: str = "env"  # env, tcp, file, store, or another URL scheme
+    values: Dict[str, str] = field(default_factory=dict)  # rank, world_size, host, port, path
+    origins: Dict[str, str] = field(default_factory=dict)  # the variable behind each value
+    timeout: Optional[float] = None
+    timeout_given: bool = False
+    backends: Tuple[str, ...] = ("gloo",)  # those that this build of torch has
+    failure: Optional[Raised] = None
+    generation: int = 0  # default groups that this process has had before
+    port_owner: Optional[str] = None  # who listened on the port when serving it failed
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str
+    name: str = ""
+    total: int = 0
+    used: int = 0
+    instances: Tuple[str, ...] = ()  # MIG UUIDs
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A choice of CUDA device, by ordinal."""
+
+    ordinal: int
+    how: str
+    site: CallSite = CallSite()
+    failed: bool = False
+    committed: bool = False  # it reached DDP or an NCCL call...
+    group: str = ""  # ...on this group
+
+
+@dataclass(frozen=True)
+class LateChange:
+    """CUDA_VISIBLE_DEVICES was written after it had been read."""
+
+    before: Optional[str]
+    after: Optional[str]
+    reader: str  # "driver", or "count" for torch's cached device count
+    site: CallSite = CallSite()
+    told: bool = False  # an earlier attempt of this process has warned of it
+
+
+@dataclass(frozen=True)
+class Fork:
+    site: CallSite = CallSite()
+    driver_started: Optional[bool] = None  # None: the guard was loaded after the fork
+
+
+@dataclass(frozen=True)
+class LocalRankFlag:
+    """What the script's argument parser made of the launcher's local rank."""
+
+    option: str
+    value: Optional[int]
+    site: CallSite = CallSite()
+    passed: bool = True  # the launcher gave the option
+    rejected: str = ""  # the launcher's argument, if the parser did not know it
+
+
+@dataclass
+class Devices:
+    gpus: Optional[Tuple[Gpu, ...]] = None  # None: NVML is absent
+    unused_so_far: bool = False  # `gpus` was read before this process took any memory
+    visible: Optional[str] = None  # CUDA_VISIBLE_DEVICES as CUDA read it, or will
+    placements: List[Placement] = field(default_factory=list)
+    late_change: Optional[LateChange] = None
+    fork: Optional[Fork] = None
+    flag: Optional[LocalRankFlag] = None
+    shm_total: Optional[int] = None
+    loader_workers: int = 0
+
+
+@dataclass
+class Status:
+    """The facts that change as the rank runs."""
+
+    phase: str = STARTING
+    settings: Settings = field(default_factory=Settings)
+    rendezvous: Optional[Rendezvous] = None
+    devices: Devices = field(default_factory=Devices)
+    off: str = ""  # why the guard turned itself off
+    unchecked: List[str] = field(default_factory=list)  # sentences for the report
+    opaque: List[str] = field(default_factory=list)  # channel families with unseen calls, or "*"
+    handling: Optional[Raised] = None  # in flight during the latest call that had one
+    failure: Optional[Raised] = None  # of the latest call that failed
+    uncaught: Optional[Raised] = None
+    leaving: Optional[Exit] = None  # destroy_process_group
+    exit: Optional[Exit] = None
+    unused: Optional[Unused] = None
+    skipped: Optional[Skipped] = None
+    rosters: List[NameSet] = field(default_factory=list)  # the latest changes, oldest first
+    loop_end: Optional[LoopEnd] = None
+    # For each group that was older than the guard: the backend's count of its calls until then.
+    adopted: Dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class NotesEntry:
+    """One line of the notes file. It holds one of the optional fields."""
+
+    id: int = 0
+    base: int = 0  # an earlier site that has the frames, api and hook
+    identity: Optional[Identity] = None
+    site: Optional[CallSite] = None
+    channel: Optional[Channel] = None
+    group: Optional[Group] = None
+    model: Optional[Model] = None

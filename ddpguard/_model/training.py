@@ -1,0 +1,183 @@
+"""What a rank writes down about its training, for the checks of silent failures."""
+
+import base64
+import struct
+from dataclasses import dataclass
+from typing import Optional, Sequence, Tuple
+
+from ddpguard._model.facts import CallSite
+from ddpguard._model.ranks import parse_ranges
+
+_NO_SITE = CallSite()
+
+WEIGHTS, LOSSES, LOADS = "weights", "losses", "loads"  # checks, in `Training.off`
+UNREAD = "?"  # the word for an input that has no fingerprint
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A fingerprint, taken at a moment that all replicas can name."""
+
+    reductions: int  # of gradients so far
+    alone: int  # updates since the last reduction; -1: the one that used it, and no other
+    step: int
+    total: float = 0.0  # two totals differ by about the relative difference of their weights
+    parts: str = ""  # each tensor's fingerprint, packed; old samples of weights have none
+    settings: str = ""  # the optimizers', as `name=value` with semicolons between
+    at_rest: Optional[float] = None  # the total again, when the next batch was fetched
+    sums: str = ""  # of weights: a few sums over all tensors, packed; at rest, if that was seen
+    sizes: str = ""  # of a batch: the number of elements behind each word of `parts`
+    loss: Optional[float] = None  # of a batch: its fingerprint, if the pass drew no random number
+
+    @property
+    def moment(self) -> Tuple[int, int]:
+        return self.reductions, self.alone
+
+    @property
+    def number(self) -> int:
+        return self.reductions + max(0, self.alone)
+
+
+def pack_parts(parts: Sequence[float], kind: str = "f") -> str:
+    """Return the numbers as text. `kind` is `struct`'s letter for their precision."""
+    return base64.b64encode(struct.pack(f"<{len(parts)}{kind}", *parts)).decode()
+
+
+def unpack_parts(text: str, kind: str = "f") -> Tuple[float, ...]:
+    """Empty if it is malformed."""
+    try:
+        return tuple(part for (part,) in struct.iter_unpack(f"<{kind}", base64.b64decode(text)))
+    except (ValueError, struct.error):
+        return ()
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    """Weights that were finite at step `after`, and no longer at `step`."""
+
+    after: int
+    step: int
+    update: int
+    names: Tuple[str, ...] = ()
+    count: int = 0
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A DDP wrapper's parameters, or those that an optimizer trains beside them."""
+
+    key: str  # equal on all replicas
+    ranks: str  # folded
+    names: str = ""  # a line for each tensor
+    site: CallSite = _NO_SITE  # of the backward pass
+    owned: bool = True  # by DDP
+    samples: Tuple[Sample, ...] = ()
+    last: Optional[Sample] = None  # at the last backward pass, of two tensors only
+    final: Optional[Sample] = None  # at exit; by then the script may have changed them on purpose
+    bypassed: int = 0  # updates whose forward pass went around the wrapper
+    unsynced: int = 0  # updates under no_sync, or a hook that left out the wrapper's group
+    shared_by_hand: bool = False  # between such updates, the script sent as much as the model
+    spoilt: Optional[NonFinite] = None
+
+    def __post_init__(self) -> None:
+        if not self.members:
+            raise ValueError("weights without ranks")
+
+    @property
+    def members(self) -> Tuple[int, ...]:
+        return parse_ranges(self.ranks)
+
+
+@dataclass(frozen=True)
+class BadLoss:
+    update: int  # the passes that accumulate into one gradient share it
+    step: int
+    inputs: Optional[Tuple[str, ...]] = None  # those that were not finite; None: unknown
+    site: CallSite = _NO_SITE
+
+
+@dataclass(frozen=True)
+class BatchSamples:
+    """What went into one model on this rank, and what came out."""
+
+    key: str  # that of its weights
+    batches: Tuple[Sample, ...] = ()  # `parts` has a word for each input
+    bad_losses: Tuple[BadLoss, ...] = ()  # since the weights were last known to be finite
+    joined: bool = False  # it sat out reductions in `join`
+
+
+@dataclass(frozen=True)
+class Load:
+    """A `load_state_dict`."""
+
+    what: str  # "model" or "optimizer"
+    step: int
+    site: CallSite = _NO_SITE
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One pass of a DistributedSampler that fed training."""
+
+    number: int  # among such passes
+    step: int
+    seed: int
+    epoch: int
+    length: int
+    replicas: int
+    rank: int
+    shuffle: bool
+    site: CallSite = _NO_SITE
+
+
+@dataclass(frozen=True)
+class StepTiming:
+    """A run of steps. Times are seconds for each step."""
+
+    reductions: int  # at its end
+    steps: int
+    step: int  # at its end
+    mean: float
+    waited: float  # for other ranks; the median, like the two below
+    loading: float = 0.0
+    between: float = 0.0  # outside DataLoaders and from backward to forward; 0 on a GPU
+    starved: float = 0.0  # ready to run, but without a core; the mean
+
+
+@dataclass(frozen=True)
+class AssertedValue:
+    """One value of one `assert_same` call."""
+
+    key: str  # the name and the line
+    name: str
+    number: int  # among the claims with this key
+    step: int
+    digest: int
+    history: int  # of the earlier ones
+    text: str = ""
+    leaves: str = ""  # a line for each: path, tab, value; old claims have none
+    site: CallSite = _NO_SITE
+
+
+@dataclass(frozen=True)
+class NewCallOrder:
+    """The first time that two call chains followed one another on this rank."""
+
+    channel: str
+    position: int
+
+
+@dataclass(frozen=True)
+class Training:
+    weights: Tuple[Weights, ...] = ()
+    feeds: Tuple[BatchSamples, ...] = ()
+    loads: Tuple[Load, ...] = ()
+    epochs: Tuple[Epoch, ...] = ()
+    repeated: Optional[Epoch] = None  # it had the order of the pass before it
+    paced: str = ""  # the key of the weights whose steps were timed
+    paces: Tuple[StepTiming, ...] = ()
+    claims: Tuple[AssertedValue, ...] = ()
+    landmarks: Tuple[NewCallOrder, ...] = ()
+    ended: bool = False
+    serial: int = 0  # rises with each change
+    off: Tuple[str, ...] = ()  # checks that a fault has turned off on this rank

@@ -1,0 +1,105 @@
+"""Chooses what of this host's ranks goes into a summary."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import time
+from typing import Mapping, Sequence
+
+from ddpguard._diagnose.analysis import endings
+from ddpguard._diagnose.analysis.waits import waited_calls
+from ddpguard._model import facts, view
+from ddpguard._model.training import Training
+from ddpguard._monitor.cluster import summary
+from ddpguard._monitor.rank_process import RankProcess
+from ddpguard._record import layout
+
+# Hosts look at different moments, so their latest calls seldom overlap. The digests at these round
+# positions do, whatever the pace of the job.
+_STRIDES, _MARKS_PER_STRIDE = (16, 256, 4096), 3
+_MOST_CALLS, _LASTING_IS_NEWS_FOR = 96, 10.0
+_NO_SITE = facts.CallSite()
+
+
+def is_unhealthy(rank: view.Rank) -> bool:
+    if rank.process != view.RUNNING or rank.status.phase != facts.READY or endings.has_left(rank):
+        return True
+    failed = any(call.state == view.FAILED for call in rank.calls)
+    return (
+        failed
+        or rank.status.exit is not None
+        or any(rank.since(c.at) > 0.2 for c in waited_calls(rank))
+    )
+
+
+class Digest:
+    def __init__(self) -> None:
+        self._marks: dict[RankProcess, dict[tuple[str, int], collections.deque[view.Call]]] = {}
+        self._scanned: dict[RankProcess, int] = {}
+        self._lasting, self._lasting_changed_at = 0, time.monotonic()
+
+    def renew(self) -> None:
+        """The reader of the summaries is new, and knows nothing yet."""
+        self._lasting_changed_at = time.monotonic()
+
+    def history(
+        self, member: RankProcess, rank: view.Rank, wanted: Mapping[str, Sequence[int]]
+    ) -> list[view.Call]:
+        """The calls that other hosts need besides the rank's latest."""
+        marks = self._marks.setdefault(member, {})
+        after = self._scanned.get(member, 0)
+        for call in member.reader.calls_where(
+            after, lambda _, position: position % _STRIDES[0] == 0
+        ):
+            self._scanned[member] = call.index
+            for stride in _STRIDES:
+                if call.position % stride == 0 and call.channel.target is None:
+                    kept = marks.setdefault(
+                        (call.channel.key, stride), collections.deque(maxlen=_MARKS_PER_STRIDE)
+                    )
+                    kept.append(dataclasses.replace(call, site=_NO_SITE, state=view.DONE))
+        self._scanned[member] = max(self._scanned.get(member, 0), rank.total_calls)
+        calls = [call for kept in marks.values() for call in kept if call.index <= rank.total_calls]
+        ranges = {key: span for key, span in wanted.items() if len(span) == 2}
+        if ranges:
+            asked = member.reader.calls_where(
+                0, lambda key, at: key in ranges and ranges[key][0] <= at <= ranges[key][1]
+            )
+            calls += [call for call in asked[: layout.SLOTS // 2] if call.index <= rank.total_calls]
+        return calls
+
+    def pack(
+        self, ranks: list[view.Rank], history: list[list[view.Call]], is_full: bool
+    ) -> summary.Packed:
+        now, lasting = time.monotonic(), sum(len(r.groups) + len(r.models) for r in ranks)
+        if lasting != self._lasting:
+            self._lasting, self._lasting_changed_at = lasting, now
+        chosen = [_trimmed(rank, calls, is_full) for rank, calls in zip(ranks, history)]
+        return summary.pack(chosen, now - self._lasting_changed_at < _LASTING_IS_NEWS_FOR)
+
+
+def merged(first: Sequence[view.Call], second: Sequence[view.Call]) -> list[view.Call]:
+    """In order; of two versions of a call, the one in `second`."""
+    return [call for _, call in sorted({call.index: call for call in (*first, *second)}.items())]
+
+
+def brief(rank: view.Rank) -> view.Rank:
+    return dataclasses.replace(
+        rank,
+        calls=rank.calls[-1:],
+        stacks=facts.Stacks(),
+        groups=[],
+        models=[],
+        training=Training(),
+    )
+
+
+def _trimmed(rank: view.Rank, history: list[view.Call], is_full: bool) -> view.Rank:
+    waited = waited_calls(rank)
+    if is_full:
+        calls = merged([*rank.calls[: _MOST_CALLS // 2], *waited], rank.calls[-_MOST_CALLS // 2 :])
+        return dataclasses.replace(rank, calls=merged(history, calls))
+    latest = {call.channel.key: call for call in rank.calls}
+    calls = merged(history, [*latest.values(), *waited])
+    return dataclasses.replace(rank, calls=calls, stacks=facts.Stacks())

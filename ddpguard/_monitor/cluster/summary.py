@@ -1,0 +1,224 @@
+"""What one host tells another about its ranks: compressed JSON, checked when it is read.
+
+Ranks are much alike, so each distinct part is written once in a table and named by its place.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, Dict, List, Optional, Tuple, TypeVar
+
+from ddpguard._model import facts, view
+from ddpguard._model.finding import Finding
+from ddpguard._model.training import Training, Weights
+from ddpguard._record import codec
+from ddpguard._record.reader import decode_signature
+from ddpguard._record.writer import encode_signature
+
+T = TypeVar("T")
+
+FORMAT = 1
+_MOST_UNPACKED = 32 << 20
+_PROCESS_STATES = (view.RUNNING, view.STOPPED, view.GONE)
+
+
+@dataclass
+class Packed:
+    parts: List[str] = field(default_factory=list)
+    ranks: List[list] = field(default_factory=list)  # type: ignore[type-arg]
+
+
+@dataclass
+class Summary:
+    """From a host to the leader."""
+
+    version: int
+    sent: float  # on the sender's clock, like every time in it
+    packed: Packed = field(default_factory=Packed)
+    starting: Dict[str, facts.CallSite] = field(default_factory=dict)
+    asking: bool = False  # a rank is held until the leader has looked at this
+    interrupted: bool = False
+    heard: int = 0  # of the leader's messages
+    error: Optional[Finding] = None  # which it had to give by itself
+    closed: bool = False  # its monitor has left, and will hear no more
+
+
+@dataclass
+class Lead:
+    """From the leader to all."""
+
+    job: str
+    beat: int
+    period: float
+    own: Optional[Summary] = None
+    closed: bool = False
+    slots: int = 0
+    claimed: str = ""  # the ranks that have set up under this leader, folded
+    messages: int = 0
+    answered: Dict[str, int] = field(default_factory=dict)  # the summary's version, by slot
+    wanted: Dict[str, Tuple[int, ...]] = field(default_factory=dict)  # positions, by channel
+    wants_all: bool = False  # something is amiss, so send stacks and recent calls
+
+
+def encode_value(record: object) -> bytes:
+    return bytes([FORMAT]) + zlib.compress(codec.dumps(record), 1)
+
+
+def decode_value(kind: type[T], data: bytes | None) -> T | None:
+    """None for anything but a whole, well-formed `kind` of this format."""
+    if not data or data[0] != FORMAT:
+        return None
+    try:
+        unpacker = zlib.decompressobj()
+        text = unpacker.decompress(data[1:], _MOST_UNPACKED)
+        return codec.loads(kind, text) if unpacker.eof else None
+    except (zlib.error, ValueError):
+        return None
+
+
+@dataclass
+class _Lasting:
+    """What seldom changes, and can be large."""
+
+    groups: List[facts.Group] = field(default_factory=list)
+    models: List[facts.Model] = field(default_factory=list)
+
+
+@dataclass
+class _Passing:
+    stacks: facts.Stacks = field(default_factory=facts.Stacks)
+    workers: List[facts.Thread] = field(default_factory=list)
+    sections: facts.Sections = field(default_factory=facts.Sections)
+    terminated_at: Optional[float] = None
+    death: Optional[view.Death] = None
+
+
+def pack(ranks: list[view.Rank], with_lasting: bool) -> Packed:
+    places: dict[str, int] = {}
+    by_identity: dict[int, tuple[object, int]] = {}
+
+    def part(record: object) -> int:
+        if id(record) not in by_identity:
+            text = (
+                encode_signature(record)
+                if isinstance(record, view.Signature)
+                else codec.dumps(record)
+            )
+            by_identity[id(record)] = record, places.setdefault(text.decode(), len(places))
+        return by_identity[id(record)][1]
+
+    def row(c: view.Call) -> list[Any]:
+        numbers = [c.position, c.state, c.index, c.digest, c.step, c.epoch, c.flags, c.lane]
+        return [part(c.channel), part(c.signature), part(c.site), c.at, c.awaited_after, *numbers]
+
+    rows = [
+        [
+            [part(rank.identity), part(rank.status), _PROCESS_STATES.index(rank.process)],
+            part(
+                _Passing(rank.stacks, rank.workers, rank.sections, rank.terminated_at, rank.death)
+            ),
+            part(_Lasting(rank.groups, rank.models)) if with_lasting else None,
+            [rank.now, rank.heartbeat, rank.awake_since, rank.progress_at],
+            [rank.other_threads, rank.total_calls, rank.step],
+            rank.positions,
+            [row(call) for call in rank.calls],
+            rank.backward and row(rank.backward),
+            [
+                rank.training.serial,
+                part(dataclasses.replace(rank.training, weights=(), landmarks=())),
+                *map(part, rank.training.weights),
+            ],
+        ]
+        for rank in ranks
+    ]
+    return Packed(list(places), rows)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _decoded(kind: Any, text: str) -> Any:
+    record = (
+        decode_signature(text.encode())
+        if kind is view.Signature
+        else codec.loads(kind, text.encode())
+    )
+    if isinstance(record, facts.Channel) and not record.members:
+        raise ValueError("a channel without members")
+    return record
+
+
+@functools.lru_cache(maxsize=256)
+def _weights(text: str) -> Weights:
+    """Healthy replicas all send the same text."""
+    return codec.loads(Weights, text.encode())
+
+
+def _training(own: str, *weights: str) -> Training:
+    record = codec.loads(Training, own.encode())
+    return dataclasses.replace(record, weights=tuple(map(_weights, weights)))
+
+
+def unpack(packed: Packed, earlier: list[view.Rank]) -> list[view.Rank] | None:
+    """With the sender's times; None if it is malformed. `earlier` supplies what was left out."""
+    known = {rank.identity.process: rank for rank in earlier}
+
+    def part(kind: type[T], place: Any) -> T:
+        record: T = _decoded(kind, packed.parts[place])  # type: ignore[arg-type]
+        return record
+
+    def call(row: Any) -> view.Call:
+        awaited, position, state, index, digest, step, epoch, flags, lane = map(int, row[4:])
+        channel, signature = part(facts.Channel, row[0]), part(view.Signature, row[1])
+        site, at = part(facts.CallSite, row[2]), float(row[3])
+        return view.Call(
+            channel,
+            position,
+            signature,
+            state,
+            index,
+            digest,
+            site,
+            at,
+            step,
+            epoch,
+            flags,
+            lane,
+            awaited,
+        )
+
+    def rank(row: Any) -> view.Rank:
+        (identity, status, process), passing, lasting, times, counts, positions, *rest = row
+        calls, backward, training = rest
+        found = view.Rank(
+            part(facts.Identity, identity), part(facts.Status, status), _PROCESS_STATES[process]
+        )
+        found.now, found.heartbeat, found.awake_since, found.progress_at = map(float, times)
+        found.other_threads, found.total_calls, found.step = (
+            bool(counts[0]),
+            int(counts[1]),
+            int(counts[2]),
+        )
+        found.positions = {key: int(position) for key, position in positions.items()}
+        found.calls, found.backward = list(map(call, calls)), call(backward) if backward else None
+        before = known.get(found.identity.process)
+        if before is not None and before.training.serial == training[0]:
+            found.training = before.training
+        else:
+            found.training = _training(*(packed.parts[place] for place in training[1:]))
+        vars(found).update(vars(part(_Passing, passing)))
+        source = (
+            known.get(found.identity.process, _Lasting())
+            if lasting is None
+            else part(_Lasting, lasting)
+        )
+        found.groups, found.models = source.groups, source.models
+        if (found.process == view.GONE) != (found.death is not None):
+            raise ValueError("a rank that is gone has a death, and no other")
+        return found
+
+    try:
+        return list(map(rank, packed.ranks))
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
+        return None

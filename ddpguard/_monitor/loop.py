@@ -1,0 +1,365 @@
+"""The monitor's loop."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import time
+from typing import Iterator
+
+from ddpguard._diagnose import engine
+from ddpguard._diagnose.analysis import disagreements, endings
+from ddpguard._diagnose.analysis.waits import waited_calls
+from ddpguard._diagnose.rules import whereabouts
+from ddpguard._diagnose.verdict import Verdict
+from ddpguard._linux import processes
+from ddpguard._model import facts, view
+from ddpguard._model.errors import RunFolderError
+from ddpguard._model.finding import Finding
+from ddpguard._monitor import host_probes, stopping
+from ddpguard._monitor.cluster.coordinator import Coordinator
+from ddpguard._monitor.journal import Journal
+from ddpguard._monitor.publisher import Publisher
+from ddpguard._monitor.rank_process import RankProcess
+from ddpguard._monitor.report_writer import ReportWriter
+from ddpguard._record import events, layout, live, monitor_launch, registry
+from ddpguard._record.copier import Copier
+from ddpguard._record.reader import RECENT_CALLS, record_prefixes
+
+_POLL, _POLL_IN_MOTION = 0.05, 0.25
+_LOOK_EVERY, _IDLE_LOOK_EVERY = 0.25, 1.0
+_SUSPENDED_AFTER = 2.0
+_HOSTS_HEAR_WITHIN = 10.0
+_COPY_TAKES = 1.0
+_LONGEST_HOLD = 5.0  # of a rank that has asked for a verdict which is not ripe
+_CALLBACK_PATIENCE, _RAISING_PATIENCE = 30.0, 2.0
+
+
+class Monitor:
+    def __init__(self, attempt: str) -> None:
+        self._attempt = attempt
+        self._copier = Copier(attempt)
+        self._journal = Journal(attempt)
+        self._journal.listeners.append(lambda _: self._copier.hurry())
+        self._publisher = Publisher(self._journal)
+        self._host_probes = host_probes.HostProbes()
+        self._cluster = Coordinator(self._journal)
+        self._report_writer = ReportWriter(self._journal.log)
+        self._members: dict[str, RankProcess] = {}
+        self._stopped: set[RankProcess] = set()
+        self._unreadable: set[str] = set()
+        self._looked_at = self._polled_at = time.monotonic()
+        self._moved_at, self._calls, self._has_moved = self._looked_at, 0, False
+        self._deep_totals: list[int] = []
+        self._asked_at: float | None = None
+        self._is_urgent = True
+        self._is_done = self._has_failed = self._has_formed = False
+        self._hopeless: set[str] = set()  # channels on which even a deep look found no cause
+
+    @contextlib.contextmanager
+    def _isolated(self, check: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._journal.note_fault(check, error)
+
+    def run(self) -> None:
+        self._copier.flush()  # findings name the run folder
+        while not self._is_done:
+            now = time.monotonic()
+            if now - self._polled_at > _SUSPENDED_AFTER:
+                self._cluster.woke_up(now)
+                for member in self._members.values():
+                    member.resumed_at = now
+            try:
+                self._poll(now)
+            except Exception as error:
+                self._carry_on_after(error)
+            if self._journal.error is not None and not self._journal.is_supervised:
+                self._report_writer.note_error(live.copy_of(self._attempt))
+            self._polled_at = time.monotonic()
+            self._rest()
+        self._cluster.close()
+        is_copied = self._copier.finish()
+        self._journal.catch_up()
+        if self._has_failed and is_copied and not self._journal.is_supervised:
+            copy = live.copy_of(self._attempt)
+            self._report_writer.finish(copy, is_named=self._journal.error is not None)
+        if is_copied and self._has_formed:  # or a late rank needs them to find its attempt
+            live.remove_records(list(self._members))
+
+    def _carry_on_after(self, error: Exception) -> None:
+        """Hold no rank for a verdict that cannot be given, and still leave when all have ended."""
+        self._journal.note_fault("a look at the job", error)
+        for member in self._members.values():
+            with contextlib.suppress(OSError, RunFolderError):
+                member.reader.put(layout.CHECK_DONE_AT, member.reader.get(layout.CHECK_WANTED_AT))
+        self._is_done = not any(processes.is_alive(m.process) for m in self._members.values())
+
+    def leave(self) -> None:
+        """A rank that came since the last look found the lock taken, and started no monitor.
+
+        Its own thread cannot be left to try again, since set-up may keep the GIL.
+        """
+        with contextlib.suppress(OSError):
+            os.unlink(monitor_launch.lock_path(self._attempt))
+            if self._admit():
+                monitor_launch.MonitorLauncher(self._attempt).ensure_running()
+
+    def _poll(self, now: float) -> None:
+        is_due = now - self._looked_at >= self._period(now)
+        must_look = self._admit() | self._notice_ends(now)
+        must_look = must_look or is_due or self._is_urgent or self._cluster.has_news
+        requests = {
+            member: request for member in self._members.values() if (request := member.request)
+        }
+        if must_look or requests:
+            self._looked_at = now
+            self._step(requests)
+
+    def _rest(self) -> None:
+        """Sleep until the next poll. Each waking takes a core, so a job in motion gets fewer."""
+        files = [member.pidfd for member in self._members.values()]
+        has_all = None not in files and not any(m.end for m in self._members.values())
+        if self._has_moved and has_all and not (self._is_urgent or self._cluster.is_active):
+            poller = select.poll()
+            for file in filter(None, files):
+                poller.register(file, select.POLLIN)  # the end of a process cuts the rest short
+            poller.poll(_POLL_IN_MOTION * 1000)
+        else:
+            time.sleep(_POLL)
+
+    def _period(self, now: float) -> float:
+        """Return the time between looks. While ranks are moving, only a silent fault can show."""
+        calls = sum(member.reader.get(layout.COUNT_AT) for member in self._members.values())
+        self._has_moved, self._calls = calls != self._calls, calls
+        self._moved_at = now if self._has_moved else self._moved_at
+        idle = _IDLE_LOOK_EVERY / 2 if self._cluster.is_active else _IDLE_LOOK_EVERY
+        return idle if now - self._moved_at < 0.1 else _LOOK_EVERY
+
+    def _admit(self) -> bool:
+        known = len(self._members)
+        with contextlib.suppress(OSError):  # the folder may be gone; open records still work
+            for prefix in (
+                set(record_prefixes(self._attempt)) - set(self._members) - self._unreadable
+            ):
+                try:
+                    member = self._members[prefix] = RankProcess(prefix)
+                    member.end = self._journal.ends.get(member.process.pid)
+                except RunFolderError:
+                    self._unreadable.add(prefix)
+        if len(self._members) > known:
+            self._copier.hurry()
+            self._notice_parent_job()
+        return len(self._members) > known
+
+    def _notice_parent_job(self) -> None:
+        if self._journal.is_helper:
+            return
+        own = {member.process for member in self._members.values()}
+        with self._isolated("the check for a parent job"):
+            if registry.has_rank_among(set(self._journal.description.ancestors) - own):
+                self._journal.emit(events.Event(events.HELPER))
+
+    def _notice_ends(self, now: float) -> bool:
+        ends = [end for member in self._members.values() if (end := member.notice_end(now))]
+        if ends:
+            self._notice_parent_job()  # it may have set up its own group only since
+        for end in ends:
+            self._journal.emit(end)
+        return bool(ends)
+
+    def _look(self, depth: int) -> view.Job:
+        ranks = []
+        for prefix, member in sorted(self._members.items()):
+            try:
+                ranks.append(member.look(depth))
+            except RunFolderError:
+                self._unreadable.add(prefix)
+                del self._members[prefix]
+        job = view.job_of(ranks, self._journal.is_interrupted)
+        job.is_helper, job.shm_free = self._journal.is_helper, host_probes.free_shared_memory()
+        return job
+
+    def _needs_depth(self, job: view.Job) -> bool:
+        """The call on which the ranks parted may be further back than the latest few."""
+        totals = [rank.total_calls for rank in job.ranks]
+        if max(totals, default=0) <= RECENT_CALLS or self._journal.error is not None:
+            return False
+        parted = set(disagreements.out_of_step(job)) - self._hopeless
+        is_still = any(r.since(c.at) > 0.2 for r in job.ranks for c in waited_calls(r))
+        is_uneven = (is_still or job.over) and max(totals) - min(totals) > RECENT_CALLS // 2
+        return bool(parted) or (is_uneven and (totals != self._deep_totals or self._is_urgent))
+
+    def _gather(self, is_asking: bool) -> tuple[view.Job, view.Job]:
+        """This host's part of the job, and all that is known of it."""
+        self._journal.catch_up()
+        local = self._look(RECENT_CALLS)
+        with self._isolated("the search for an earlier mismatch"):
+            if self._needs_depth(local):
+                self._deep_totals = [rank.total_calls for rank in local.ranks]
+                local = self._look(layout.SLOTS)
+        now = time.monotonic()
+        is_awaited_elsewhere = self._cluster.is_active and now - self._moved_at > 0.5
+        if is_awaited_elsewhere or any(map(_has_waited, local.ranks)):
+            with self._isolated("the look at workers and the store"):
+                self._host_probes.add_to(local, now)
+        whole = local
+        with self._isolated("the exchange with other hosts"):
+            whole = self._cluster.widen(local, list(self._members.values()), is_asking, now)
+        return local, whole
+
+    def _step(self, requests: dict[RankProcess, int]) -> None:
+        local, job = self._gather(bool(requests))
+        now = time.monotonic()
+        fault = self._judge(local, job, now)
+        is_over = all(map(_is_finished, local.ranks))
+        self._asked_at = (self._asked_at or now) if requests or is_over else None
+        self._is_urgent = self._must_hold(
+            job, fault, now, is_over and not requests and not job.interrupted
+        )
+        reason = self._reason_to_stop(job, fault)
+        if reason is not None:
+            self._stop(reason, requests)
+        elif not self._is_urgent:
+            self._answer(requests)
+            self._asked_at = self._asked_at if is_over else None
+        for member in self._members.values():
+            member.forget_old_kills()
+        if is_over:
+            self._finish(local, job)
+
+    def _judge(self, local: view.Job, job: view.Job, now: float) -> Verdict | None:
+        """Announces what is news, and gives the error, ripe or not."""
+        journal, cluster, publisher = self._journal, self._cluster, self._publisher
+        verdicts = [] if journal.was_stopped else engine.diagnose(job, journal.note_fault)
+        with self._isolated("the exchange with other hosts"):
+            verdicts = cluster.review(job, verdicts, now)
+        fault = next((verdict for verdict in verdicts if verdict.is_error), None)
+        if fault is None and (verdicts or cluster.is_active) and self._deep_totals:
+            with self._isolated("the search for an earlier mismatch"):
+                self._hopeless |= set(disagreements.out_of_step(local))
+        journal.log.format = job.settings.log_format
+        publisher.announce(verdicts, now)
+        is_healthy = not any(map(endings.has_failed, job.ranks)) and not job.interrupted
+        publisher.note_recovery(now, is_healthy and journal.suspicion is None)
+        is_unclear = fault is not None or any(map(_is_failing, job.ranks))
+        if journal.suspicion and not is_unclear and not endings.is_interrupted(job):
+            publisher.close_suspicion(now, all(map(_is_finished, local.ranks)))
+        if cluster.judges(now):
+            with self._isolated("the withdrawal of warnings"):
+                publisher.withdraw(lambda warning: engine.disproved(job, warning))
+        return fault
+
+    def _must_hold(self, job: view.Job, fault: Verdict | None, now: float, is_over: bool) -> bool:
+        """Whether ranks that have asked must wait for a verdict to ripen, or for other hosts.
+
+        Once its own ranks are over, the monitor also waits for what becomes of a suspected fault.
+        """
+        is_open = is_over and self._journal.suspicion is not None and self._journal.error is None
+        is_settled = (fault is None or fault.is_final) and (
+            self._asked_at is None or self._cluster.may_release(job, self._asked_at, now)
+        )
+        return (is_open or not is_settled) and now - (self._asked_at or now) <= _LONGEST_HOLD
+
+    def _reason_to_stop(self, job: view.Job, fault: Verdict | None) -> Finding | None:
+        if self._journal.was_stopped:
+            # A rank that starts slowly may join an attempt that has been stopped already.
+            is_due = any(m.end is None and m not in self._stopped for m in self._members.values())
+        else:
+            is_due = self._cluster.must_stop or (
+                fault is not None and fault.is_final and fault.stops and not job.over
+            )
+        if not is_due or job.settings.on_error != "stop":
+            return None
+        return self._journal.error or (fault.finding if fault else None)
+
+    def _answer(self, requests: dict[RankProcess, int]) -> None:
+        if requests:  # in a container, the monitor may end with the rank that has asked
+            self._copier.flush(_COPY_TAKES)
+        for member, request in requests.items():
+            member.reader.put(layout.CHECK_DONE_AT, request)
+
+    def _stop(self, finding: Finding, requests: dict[RankProcess, int]) -> None:
+        self._journal.emit(events.Event(events.STOPPING, finding=finding))
+        members = [m for m in self._members.values() if m.reader.status().phase != facts.CLOSED]
+        self._stopped.update(self._members.values())
+        ranks = [member.process for member in members]
+        workers = stopping.descendants(ranks)
+
+        def have_heard() -> bool:
+            return all(map(self._has_heard, members))
+
+        stopping.wait_until(self._cluster.have_all_heard, _HOSTS_HEAR_WITHIN)
+        stopping.wait_until(have_heard, _CALLBACK_PATIENCE)
+        asking = {m: request for m in members if (request := m.request)} or requests
+        self._answer(asking)  # these raise in the script's own thread, and get time to tidy up
+        stopping.wait_until(
+            lambda: not any(processes.is_alive(m.process) for m in asking), _RAISING_PATIENCE
+        )
+        self._copier.flush(_COPY_TAKES)
+        stopping.end(ranks)
+        stopping.end(workers, grace=1.0)
+
+    def _has_heard(self, member: RankProcess) -> bool:
+        heartbeat_data = member.reader.heartbeat_data()
+        can_hear = (
+            processes.is_alive(member.process) and time.monotonic() - heartbeat_data.heartbeat < 1.0
+        )
+        delivered = member.reader.get(layout.DELIVERED_AT) >= self._journal.offset
+        return delivered or not (heartbeat_data.has_callbacks and can_hear)
+
+    def _finish(self, local: view.Job, job: view.Job) -> None:
+        if self._is_urgent or self._admit():
+            return
+        self._is_done = True
+        self._has_formed = bool(local.ranks) and registry.has_formed(local.ranks)
+        if self._journal.error is None and (job.is_helper or self._journal.has_recovered):
+            return
+        is_cut_short = endings.is_interrupted(job) or any(
+            map(endings.was_killed, job.by_rank.values())
+        )
+        self._has_failed = (
+            self._journal.error is not None
+            or is_cut_short
+            or any(map(endings.has_failed, job.ranks))
+        )
+        if self._journal.error is None and is_cut_short:
+            for line in whereabouts.describe(job):
+                self._journal.emit(events.Event(events.NOTE, line))
+
+
+def _is_failing(rank: view.Rank) -> bool:
+    """Return whether a call has failed, and it is not yet known what the script makes of that."""
+    has_failure = any(call.state == view.FAILED for call in rank.calls)
+    return has_failure and rank.process != view.GONE
+
+
+def _is_finished(rank: view.Rank) -> bool:
+    return rank.process == view.GONE or rank.status.phase == facts.CLOSED or bool(rank.status.off)
+
+
+def _has_waited(rank: view.Rank) -> bool:
+    asked = rank.status.rendezvous
+    if rank.status.phase == facts.SETUP and asked is not None:
+        return rank.since(asked.at) > 0.5
+    return any(rank.since(call.at) > 0.5 for call in waited_calls(rank))
+
+
+def main(attempt: str) -> None:
+    # A scheduler signals every process of the job, and someone must see how the ranks end.
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    try:
+        monitor = Monitor(attempt)
+        monitor.run()
+        monitor.leave()
+    except Exception as error:
+        message = (
+            f"ddpguard: the monitor failed; training goes on ({type(error).__name__}: {error})\n"
+        )
+        os.write(2, message.encode(errors="replace"))
+    finally:
+        os.close(2)  # a thread that is stuck in a file system must not keep the job's pipe open

@@ -1,0 +1,140 @@
+"""One rank's process, as seen from outside."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import platform
+import struct
+import time
+
+from ddpguard._linux import processes
+from ddpguard._model import facts, view
+from ddpguard._record import deaths, events, layout, traces
+from ddpguard._record.reader import RecordReader
+
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO_SIZE = 0xC040FF0B, 8, 64  # Linux 6.15
+_PIDFD_OPEN = 434
+_TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}.get(platform.machine())
+STALE_AFTER, _DUMP_EVERY, _DUMP_ANSWERS_WITHIN = 1.0, 5.0, 2.0
+
+
+def shows_life(rank: view.Rank) -> bool:
+    """Return whether the rank has had a heartbeat, or made a call, within the last second."""
+    return rank.now - max([rank.heartbeat, *(call.at for call in rank.calls[-1:])]) < STALE_AFTER
+
+
+def _open_pidfd(pid: int) -> int | None:
+    file: int = ctypes.CDLL(None).syscall(_PIDFD_OPEN, pid, 0)
+    return file if file >= 0 else None
+
+
+def _oom_counter(pid: int) -> str:
+    """The file that counts out-of-memory kills for the process's cgroup, or else for the host."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cgroup") as file:
+        for _, controller, path in (line.rstrip("\n").split(":", 2) for line in file):
+            tail = {"": "{}/memory.events", "memory": "/memory{}/memory.oom_control"}.get(
+                controller
+            )
+            for candidate in [tail.format(path.rstrip("/")), tail.format("")] if tail else []:
+                if os.path.exists(f"/sys/fs/cgroup{candidate}"):
+                    return f"/sys/fs/cgroup{candidate}"
+    return "/proc/vmstat"
+
+
+def oom_kills(counter: str) -> int:
+    with contextlib.suppress(OSError, ValueError), open(counter) as file:
+        return sum(int(line.split()[1]) for line in file if line.startswith("oom_kill "))
+    return 0
+
+
+class Dumps:
+    """Asks `faulthandler` for the stack of a process whose own threads cannot run."""
+
+    def __init__(self, process: facts.Process, prefix: str) -> None:
+        self._process, self._path = process, prefix + layout.DUMP_SUFFIX
+        self._asked_at: float | None = None
+
+    def site(self, thread: int, now: float) -> facts.CallSite | None:
+        trace = traces.read(self._path) if self._asked_at is not None else ""
+        is_due = self._asked_at is None or (trace and now - self._asked_at > _DUMP_EVERY)
+        if is_due and thread and _TGKILL and processes.is_alive(self._process):
+            self._asked_at = now
+            with contextlib.suppress(OSError):
+                os.truncate(self._path, 0)
+            # To the guard's own thread, so that no system call of the script's is interrupted.
+            ctypes.CDLL(None).syscall(_TGKILL, self._process.pid, thread, traces.DUMP_SIGNAL)
+            time.sleep(0.02)
+            trace = traces.read(self._path) or trace
+        return traces.site(trace) if trace else None
+
+    def is_unanswered(self, now: float) -> bool:
+        is_overdue = self._asked_at is not None and now - self._asked_at > _DUMP_ANSWERS_WITHIN
+        return is_overdue and os.path.exists(self._path) and not traces.written_at(self._path)
+
+    def reset(self) -> None:
+        self._asked_at = None
+
+
+class RankProcess:
+    def __init__(self, prefix: str) -> None:
+        self.reader = RecordReader(prefix, writable=True)
+        self.process = self.reader.identity.process
+        self.end: events.Event | None = None
+        self.resumed_at = 0.0
+        self.pidfd = _open_pidfd(self.process.pid)
+        self._counter = _oom_counter(self.process.pid)
+        self._kills = oom_kills(self._counter)
+        self._dumps = Dumps(self.process, prefix)
+
+    def _wait_status(self) -> int | None:
+        status = processes.zombie_wait_status(self.process)
+        if status is None and self.pidfd is not None:
+            info = bytearray(struct.pack("<Q", _PIDFD_INFO_EXIT).ljust(_PIDFD_INFO_SIZE, b"\0"))
+            with contextlib.suppress(OSError):
+                fcntl.ioctl(self.pidfd, _PIDFD_GET_INFO, info)
+                if struct.unpack_from("<Q", info)[0] & _PIDFD_INFO_EXIT:
+                    return int(struct.unpack_from("<i", info, 60)[0])
+        return status
+
+    def notice_end(self, now: float) -> events.Event | None:
+        """The event, at the first call after the process has ended."""
+        if self.end is not None or processes.is_alive(self.process):
+            return None
+        status = self._wait_status()
+        is_kill = status is None or (os.WIFSIGNALED(status) and os.WTERMSIG(status) == 9)
+        is_oom = is_kill and oom_kills(self._counter) > self._kills
+        counter = f"oom_kill in {self._counter}" if is_oom else ""
+        self.end = events.Event(events.ENDED, "", None, self.process.pid, now, status, counter)
+        return self.end
+
+    def forget_old_kills(self) -> None:
+        if self.end is None and processes.is_alive(self.process):
+            self._kills = oom_kills(self._counter)
+
+    @property
+    def request(self) -> int:
+        """The rank's request for a verdict, or 0 if it has none open."""
+        wanted = self.reader.get(layout.CHECK_WANTED_AT)
+        return wanted if self.end is None and wanted > self.reader.get(layout.CHECK_DONE_AT) else 0
+
+    def look(self, depth: int) -> view.Rank:
+        rank = self.reader.read(time.monotonic(), depth)
+        now = rank.now
+        is_watched = rank.status.exit is None and rank.status.phase != facts.CLOSED
+        if self.end is not None:
+            deaths.mark_gone(rank, self.reader.prefix, self.end, with_source=True)
+            rank.heartbeat = max(rank.heartbeat, self.end.at)
+        elif shows_life(rank) or rank.status.off:
+            self._dumps.reset()
+        elif processes.is_stopped(self.process) or (is_watched and self._dumps.is_unanswered(now)):
+            rank.process, self.resumed_at = view.STOPPED, now
+        elif is_watched:
+            site = self._dumps.site(self.reader.heartbeat_data().heartbeat_thread, now)
+            if site is not None:
+                rank.stacks = facts.Stacks(now, (facts.Thread("MainThread", site),))
+        if rank.process == view.RUNNING:
+            rank.awake_since = max(rank.awake_since, self.resumed_at)
+        return rank

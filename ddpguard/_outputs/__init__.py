@@ -1,0 +1,1 @@
+"""Prints findings and events as they happen."""

@@ -1,1 +1,0 @@
-"""Turns findings and pictures of a job into text, JSON, Markdown and HTML."""

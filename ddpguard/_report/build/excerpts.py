@@ -1,0 +1,58 @@
+"""The user's source around the lines that matter, from the text that the records hold."""
+
+from __future__ import annotations
+
+from ddpguard._diagnose import wording
+from ddpguard._model.finding import Location
+from ddpguard._report.render.picture import Excerpt
+from ddpguard._report.render.picture import SourceLine
+from ddpguard._model.ranks import name_ranks
+from ddpguard._model.facts import Frame
+from ddpguard._model.facts import CallSite
+from ddpguard._report.build.scene import Scene
+from ddpguard._report.build.scene import numbers
+
+_MOST_EXCERPTS, _MOST_PLACES, _MOST_MARKS = 6, 24, 3
+
+
+def excerpts(scene: Scene) -> list[Excerpt]:
+    """One for each function: the lines that the verdict cites, or else where the ranks are."""
+    known = _recorded_frames(scene)
+    functions: dict[tuple[str, str], dict[int, SourceLine]] = {}
+    for at in _places(scene)[:_MOST_PLACES]:
+        frame = known.get((at.file, at.line)) or Frame(at.file, at.line, text=at.source)
+        if not frame.text:
+            continue
+        lines = functions.setdefault((frame.file, frame.function), {})
+        around = [block for block in reversed(frame.blocks) if block.line != frame.line]
+        for depth, block in enumerate(around):
+            lines.setdefault(block.line, SourceLine(block.line, depth, f"{block.text}:"))
+        line = lines.setdefault(frame.line, SourceLine(frame.line, len(around), frame.text))
+        mark = name_ranks(at.ranks)
+        if not at.caller and mark not in line.marks and len(line.marks) < _MOST_MARKS:
+            line.marks[mark] = bool(at.ranks) and scene.culprits.issuperset(at.ranks)
+    return [
+        Excerpt(scene.path(file), function, [line for _, line in sorted(lines.items())])
+        for (file, function), lines in list(functions.items())[:_MOST_EXCERPTS]
+    ]
+
+
+def _places(scene: Scene) -> list[Location]:
+    if scene.finding is not None and scene.finding.locations:
+        return scene.finding.locations
+    classes, _ = scene.fold(lambda spot: wording.line_key(spot.site), wording.MOST_SIDES)
+    return [at for alike in classes for at in wording.locate(numbers(alike), alike[0].site)]
+
+
+def _recorded_frames(scene: Scene) -> dict[tuple[str, int], Frame]:
+    sites: dict[int, CallSite] = {}  # by identity, since a rank's calls share a few sites
+    for spot in scene.spots.values():
+        rank, status = spot.rank, spot.rank.status
+        own = [spot.site, *(call.site for call in rank.calls)]
+        own += [thread.site for thread in rank.stacks.threads]
+        own += [placement.site for placement in status.devices.placements]
+        own += [status.rendezvous.site] if status.rendezvous else []
+        sites.update((id(site), site) for site in own)
+    frames = (frame for site in sites.values() for frame in wording.user_frames(site))
+    fullest_last = sorted(frames, key=lambda frame: len(frame.blocks))
+    return {(frame.file, frame.line): frame for frame in fullest_last if frame.text}

@@ -1,0 +1,106 @@
+"""A run's findings: those given at the time, or else those that its records prove."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+from ddpguard._diagnose.analysis import endings
+from ddpguard._diagnose import engine
+from ddpguard._diagnose import wording
+from ddpguard._model.finding import ERROR
+from ddpguard._model.finding import LATENESS_CODES
+from ddpguard._model.finding import PROVEN
+from ddpguard._model.finding import Finding
+from ddpguard._report.render.report import RankSummary
+from ddpguard._report.render.report import Report
+from ddpguard._report.render.report import summarise
+from ddpguard._record import events
+from ddpguard._record import folders
+from ddpguard._report.build import attempts
+from ddpguard._report.build import unchecked
+from ddpguard._report.build.attempts import UNREACHABLE
+from ddpguard._report.build.attempts import Attempt
+
+_NOTED = (events.NOTE, events.RECOVERED, events.WITHDRAWN)
+NO_RANKS = "no process of this run is on record as setting up a process group"
+
+
+@dataclass
+class Run:
+    report: Report
+    attempts: list[Attempt]
+    shown: Attempt  # the one that gave the first finding, or else the last
+
+
+def load(paths: Sequence[str] = ()) -> Run:
+    found = attempts.find(paths)
+    return of_attempts(", ".join(found), list(map(folders.attempts_of_latest_run, found)))
+
+
+def of_attempts(name: str, runs: list[list[str]]) -> Run:
+    report = Report(name)
+    whole = attempts.read(runs, report.notes)
+    summaries: dict[int, RankSummary] = {}
+    found = [(finding, attempt) for attempt in whole for finding in _findings(attempt)]
+    own = _without_helpers(whole)
+    for attempt in whole:
+        said = (e.message for e in attempt.history if e.kind in _NOTED)
+        report.notes += dict.fromkeys(said)
+    for attempt in own:
+        for rank in attempt.ranks:
+            earlier = summaries[rank.rank].collectives if rank.rank in summaries else 0
+            summaries[rank.rank] = summarise(rank, earlier)
+    if not summaries:
+        report.notes.append(NO_RANKS)
+    report.findings = distinct([finding for finding, _ in found])
+    report.unchecked = unchecked.describe(whole)
+    report.ranks = [summary for _, summary in sorted(summaries.items())]
+    sources = (attempt for finding, attempt in found if finding is report.findings[0])
+    return Run(report, whole, next(sources, latest(whole)))
+
+
+def _without_helpers(whole: list[Attempt]) -> list[Attempt]:
+    return [attempt for attempt in whole if not attempt.is_helper] or whole
+
+
+def latest(whole: list[Attempt]) -> Attempt:
+    own = _without_helpers(whole)
+    return next((attempt for attempt in reversed(own) if attempt.ranks), own[-1])
+
+
+def distinct(findings: list[Finding]) -> list[Finding]:
+    """Each fault once, the errors first."""
+    alike = wording.grouped(findings, lambda f: (f.code, tuple(f.culprit_ranks), f.severity))
+    failed = {key[:2] for key in alike if key[2] == ERROR}
+    kept = [same[0] for key, same in alike.items() if key[2] == ERROR or key[:2] not in failed]
+    return sorted(kept, key=lambda finding: finding.severity != ERROR)
+
+
+def _findings(attempt: Attempt) -> list[Finding]:
+    def note_fault(check: str, error: Exception) -> None:
+        attempt.history.append(events.unchecked(check, error))
+
+    findings, causes = attempt.findings, attempt.causes
+    # A live verdict had the stacks of living processes to go by, and none of its own effects.
+    if not causes:
+        said = {finding.code for finding in findings}
+        was_cut_off = any(finding.severity == ERROR for finding in findings)
+        job = attempt.job()
+        for verdict in engine.diagnose(job, note_fault):
+            finding = verdict.finding
+            is_cause = (
+                verdict.is_error
+                and finding.confidence == PROVEN
+                and finding.code not in LATENESS_CODES
+            )
+            culprits = (job.by_rank[n] for n in finding.culprit_ranks if n in job.by_rank)
+            was_ended = finding.code == "rank-died" and any(
+                endings.signal_of(rank) == "SIGTERM" for rank in culprits
+            )
+            is_effect = was_cut_off and (not is_cause or was_ended)
+            if verdict.is_final and not is_effect and (verdict.is_error or finding.code not in said):
+                findings.append(finding)
+                said.add(finding.code)
+                causes += [finding] if verdict.is_error else []
+    return [finding for finding in findings if not (causes and finding.code == UNREACHABLE)]

@@ -1,0 +1,1 @@
+"""Renders a run as text, JSON, Markdown or HTML."""

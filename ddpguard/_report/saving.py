@@ -1,0 +1,52 @@
+"""Writes a run's page to a file that only its owner can read."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import tempfile
+
+from ddpguard._model.errors import DDPGuardError
+from ddpguard._record import folders
+from ddpguard._report.build import pictures, run
+from ddpguard._report.render import html
+
+_MOST_HOSTS_READ = 8
+
+
+def write_page(surveyed: run.Run, path: str) -> None:
+    data = html.render(pictures.page(surveyed))
+    try:
+        if os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
+            with open(path, "wb") as file:  # such as /dev/stdout
+                file.write(data)
+        else:
+            _replace(os.path.realpath(path), data)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise DDPGuardError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def leave_page(attempt: str) -> None:
+    """In the folder of the run that `attempt` belongs to."""
+    folder = os.path.dirname(attempt)
+    latest = folders.attempts_of_latest_run(folder)
+    hosts = {path: found.host if (found := folders.read_attempt(path)) else "" for path in latest}
+    # Every host that shares the folder does this, so in a large job each reads only its own.
+    if len(set(hosts.values())) > _MOST_HOSTS_READ and attempt in hosts:
+        latest = [path for path in latest if hosts[path] == hosts[attempt]]
+    write_page(run.of_attempts(folder, [latest]), folders.page_of(folder))
+
+
+def _replace(path: str, data: bytes) -> None:
+    """At once, since a browser may be reading the page, and another host writing it."""
+    handle, draft = tempfile.mkstemp(prefix=folders.DRAFT_PREFIX, dir=os.path.dirname(path))
+    try:
+        with open(handle, "wb") as file:
+            file.write(data)
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
