@@ -1,4 +1,4 @@
-"""The functions that users call. Each imports the machinery late, to keep `import` cheap."""
+"""Defines the functions that users call. Each imports the machinery late, to keep `import` cheap."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def install(**settings: Any) -> None:
 
 
 def init_process_group(*args: Any, **kwargs: Any) -> None:
-    """`torch.distributed.init_process_group`, with the same arguments, under the guard.
+    """Call `torch.distributed.init_process_group`, with the same arguments, under the guard.
 
     Raises:
         FindingError: set-up cannot succeed, and the guard knows why.
@@ -80,7 +80,7 @@ def assert_same(**values: object) -> None:
         raise TypeError("assert_same needs a keyword, as in assert_same(vocabulary=len(tokens))")
     if not guard.on:
         install()
-    hooks.claim(values)
+    hooks.record_values(values)
 
 
 def on_finding(callback: Callable[[Finding], object]) -> Callable[[Finding], object]:

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from ddpguard._capture.core import labels
+from ddpguard._capture.core import progress
 from ddpguard._capture.core.failsafe import Check
 from ddpguard._capture.core.patching import before, patch
 from ddpguard._model.facts import LoopEnd
@@ -35,7 +36,7 @@ _ADAPTER = Check("the adapter for Accelerate and transformers")
 
 @_ADAPTER
 def _before_epoch(_: Any, epoch: Any = None) -> None:
-    labels.set_epoch(epoch)
+    progress.set_epoch(epoch)
 
 
 def follow_accelerate(loaders: ModuleType) -> None:
@@ -53,9 +54,9 @@ def follow_accelerate(loaders: ModuleType) -> None:
 @_ADAPTER
 def _before_event(_: Any, event: str, __: Any, state: Any, control: Any, **___: Any) -> None:
     if event == "on_step_begin":
-        labels.set_progress(state.global_step + 1, int(state.epoch or 0))
+        progress.set_progress(state.global_step + 1, int(state.epoch or 0))
     is_early = control.should_training_stop and state.global_step < state.max_steps
-    labels.set_loop_end(_STOPPED if is_early else None)
+    progress.set_loop_end(_STOPPED if is_early else None)
 
 
 def follow_transformers(callbacks: ModuleType) -> None:

@@ -8,6 +8,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from ddpguard._capture.core import callsites, labels
+from ddpguard._capture.core import progress
 from ddpguard._capture.core.failsafe import Check
 from ddpguard._capture.core.patching import before, patch
 from ddpguard._model.facts import Frame, FrameworkLabel, LoopEnd
@@ -80,25 +81,25 @@ def _before_log(_: Any, fx: str = "", name: str = "", *__: Any, **options: Any) 
         _logged_at[name] = tuple(frame for frame in callsites.here().frames if frame.user)[:1]
     if options.get("sync_dist") and not options.get("rank_zero_only") and name not in _synced:
         _synced.add(name)
-        labels.set_names(_SYNCED, _synced, _LOG_FIX)
+        progress.set_names(_SYNCED, _synced, _LOG_FIX)
 
 
 @_ADAPTER
 def _note_progress(trainer: Any, hook: str, has_run: bool) -> None:
     loop = trainer.fit_loop.epoch_loop
     if hook == "on_train_batch_start" and not has_run:
-        labels.set_progress(loop.total_batch_idx + 1, trainer.current_epoch)
+        progress.set_progress(loop.total_batch_idx + 1, trainer.current_epoch)
     elif hook in ("on_validation_batch_start", "on_test_batch_start", "on_predict_batch_start"):
         if trainer.state.fn != "fit" and not has_run:
-            labels.set_progress(trainer._active_loop.batch_progress.total.ready, -1)
+            progress.set_progress(trainer._active_loop.batch_progress.total.ready, -1)
     elif hook == "setup" and trainer.lightning_module is not None:
         _modules.add(trainer.lightning_module)
     if hook in ("setup", "on_train_epoch_start", "on_train_batch_start"):
-        labels.set_loop_end(_STOPPED if trainer.should_stop and hook != "setup" else None)
+        progress.set_loop_end(_STOPPED if trainer.should_stop and hook != "setup" else None)
     elif trainer.should_stop:
-        labels.set_loop_end(_STOPPED)
+        progress.set_loop_end(_STOPPED)
     elif hook == "on_train_batch_end" and trainer.is_last_batch:
-        labels.set_loop_end(_RAN_OUT)
+        progress.set_loop_end(_RAN_OUT)
 
 
 def _wrap_dispatcher(original: Any) -> Any:

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from ddpguard._capture.core import labels
+from ddpguard._capture.core import progress
 from ddpguard._capture.core.failsafe import Check
 from ddpguard._capture.core.patching import before, patch
 
@@ -20,13 +21,13 @@ _ADAPTER = Check("the adapter for mmengine")
 @_ADAPTER
 def _before_hook(runner: Any, fn_name: str = "", **_: Any) -> None:
     if fn_name == "before_train_iter":
-        labels.set_progress(runner.iter + 1, runner.epoch)
+        progress.set_progress(runner.iter + 1, runner.epoch)
 
 
 @_ADAPTER
 def _before_parsing(_: Any, losses: Any = None) -> None:
     if isinstance(losses, dict):
-        labels.set_names("loss key", losses, _LOSS_FIX, warns=True)
+        progress.set_names("loss key", losses, _LOSS_FIX, warns=True)
 
 
 def follow_runner(module: ModuleType) -> None:

@@ -1,27 +1,21 @@
-"""Installs the guard in this process."""
+"""Installs the guard in this process: applies the patches, and connects the events."""
 
 from __future__ import annotations
 
+import atexit
+import functools
 import os
 import sys
+from types import ModuleType
 from typing import Any
 
-from ddpguard._capture import torch_compat
-from ddpguard._capture.comms import backward, completion, ddp, ddp_backward, groups, process_group
-from ddpguard._capture.core.failsafe import CALLS, Check
-from ddpguard._capture.core.state import guard, safely, warn
-from ddpguard._capture.process import (
-    attempts,
-    devices,
-    exits,
-    loaders,
-    local_rank,
-    setup,
-    signals,
-    stack_publisher,
-)
+from ddpguard._capture import heartbeat, patches, torch_compat
+from ddpguard._capture.comms import functional, group_creation, groups
+from ddpguard._capture.core import events
+from ddpguard._capture.core.failsafe import ESSENTIAL
+from ddpguard._capture.core.state import guard
+from ddpguard._capture.process import attempts, devices, exits, setup, signals, stack_publisher
 from ddpguard._capture.training import hooks as training
-from ddpguard._capture.training import state as training_state
 from ddpguard._imports import when_imported
 from ddpguard._linux import background, stdio
 from ddpguard._model import facts, settings
@@ -29,70 +23,66 @@ from ddpguard._record import supervision
 
 _DISABLED = "disabled"
 
-_installed: list[bool] = []
-_hooked: list[bool] = []
-_inherited: list[object] = []
-
 
 def install(keywords: dict[str, Any]) -> None:
+    """Turn the guard on or off, or change its settings. It imports no part of torch."""
     chosen = settings.resolve({**guard.keywords, **keywords}, os.environ)
     guard.keywords.update(keywords)
     guard.status.settings = chosen
     if chosen.disable:
         if guard.on:
             guard.status.off = _DISABLED
-            safely(attempts.close_record)()
+            ESSENTIAL(attempts.close_record)()
             guard.on, guard.status.off = False, _DISABLED
-        return
-    if guard.status.off == _DISABLED:
+    elif guard.on:
+        ESSENTIAL(guard.update)()
+    elif guard.status.off in ("", _DISABLED):  # after a fault of its own it stays off
+        _prepare_process()
         guard.on, guard.status.off = True, ""
-        when_imported("torch", _hook_torch)
-    if _installed:
-        safely(guard.publish_status)()
-        return
-    _installed.append(True)
+        when_imported("torch", _start)
+
+
+@functools.lru_cache(maxsize=None)
+def _prepare_process() -> None:
     stdio.reserve_closed_streams()
-    guard.on = True
     if supervision.current() is None and os.environ.get("LOCAL_RANK", "0") == "0":
         for message in settings.misspelt_variables(os.environ):
-            warn(message)
-    when_imported("torch", _hook_torch)
+            stdio.warn(message)
 
 
-def _after_fork() -> None:
-    # To free a CUDA event in a forked child would abort it.
-    _inherited.append((completion.queues, guard.recorder, training_state.forget_parent()))
-    guard.forget_parent()
-    background.forget_parent()
-    ddp.ddp_states.clear()
-    ddp_backward.running.clear()
-    completion.queues = completion.Queues()
-    safely(signals.forget_parent)()
-    devices.after_fork()
-
-
-@safely
-def _hook_torch(torch: Any) -> None:
+@ESSENTIAL
+def _start(torch: ModuleType) -> None:
     if not sys.platform.startswith("linux") or not torch.distributed.is_available():
         raise RuntimeError("ddpguard needs Linux and a torch with torch.distributed")
-    if not _hooked:
-        _hooked.append(True)
-        _patch_torch()
+    _hook_torch()
     if torch.distributed.is_initialized():
-        groups.note_earlier_calls()
-        setup.after_setup()
+        setup.after_setup(is_older_than_guard=True)
     elif guard.status.phase == facts.STARTING:
         stack_publisher.publish_starting_rank()
 
 
-def _patch_torch() -> None:
-    setup.install()
-    exits.install()
-    for part in (groups, process_group, ddp, backward):
-        CALLS(part.install)()
-    Check("the recording of epochs and DataLoaders")(loaders.install)()
-    Check("the check of samplers and checkpoints")(training.install)()
-    Check("the check of the choice of GPU")(devices.install)(attempts.open_record)
+@functools.lru_cache(maxsize=None)
+def _hook_torch() -> None:
+    events.record_opened.listen(heartbeat.start)
+    events.record_closing.listen(heartbeat.stop)
+    events.verdict_wanted.listen(heartbeat.refresh)
+    events.group_ready.listen(group_creation.on_group_ready)
+    events.group_ready.listen(lambda _: functional.register_kernels())
+    events.group_shrunk.listen(groups.note_derived)
+    events.device_used.listen(devices.on_use)
+    events.ddp_created.listen(training.on_ddp_created)
+    events.ddp_forward.listen(training.on_forward)
+    events.backward_begins.listen(training.on_backward)
+    events.training_ends.listen(training.on_end)
+    torch_compat.autograd.look_up()
+    patches.apply_all()
+    atexit.register(exits.at_exit)
     os.register_at_fork(before=devices.before_fork, after_in_child=_after_fork)
-    when_imported("argparse", Check("the check of --local_rank")(local_rank.install))
-    when_imported("torch._dynamo", safely(torch_compat.hide_from_compiler))
+    when_imported("torch._dynamo", ESSENTIAL(torch_compat.hide_from_compiler))
+
+
+def _after_fork() -> None:
+    fork = devices.latest_fork()
+    guard.forget_parent(facts.Devices(fork=fork))
+    background.forget_parent()
+    ESSENTIAL(signals.forget_parent)()

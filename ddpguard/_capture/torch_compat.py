@@ -1,4 +1,4 @@
-"""Every private or version-dependent name of torch's that the guard reads or hooks.
+"""Reads torch's private and version-dependent parts. `patches` lists those that are replaced.
 
 Nothing here starts CUDA, and nothing imports a part of torch that the job has not imported.
 """
@@ -6,25 +6,33 @@ Nothing here starts CUDA, and nothing imports a part of torch that the job has n
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import inspect
 import sys
+import threading
 import weakref
 from types import FrameType
-from typing import Any, Callable, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
+
+from ddpguard._linux import background
+
+if TYPE_CHECKING:
+    from torch.cuda import Event
 
 C10D = "torch.distributed.distributed_c10d"
-GROUP_HELPER, STORE_BARRIER = "_new_process_group_helper", "_store_based_barrier"
-START_BATCH, END_BATCH = "_start_coalescing", "_end_coalescing"
-BROADCAST_COALESCED, VERIFY_PARAMETERS = "_broadcast_coalesced", "_verify_params_across_processes"
-REBUILD_BUCKETS, DELAYED_REDUCTION = "_rebuild_buckets", "_delay_all_reduce"
-JOIN_GRADIENTS, JOIN_USED_MAP = "_match_all_reduce_for_bwd_pass", "_match_unused_params_allreduce"
-TIME_ESTIMATOR, SET_TIMEOUT = "_time_estimator", "_set_pg_timeout"
+PRETEND_BACKENDS = ("fake", "threaded")  # their ranks are not processes
 LAZY_CUDA_INIT = "_lazy_init"
-LOADER_WORKER = ("torch.utils.data._utils.worker", "_worker_loop")
-LOADER_ITERATOR = ("torch.utils.data.dataloader", "_BaseDataLoaderIter")
 MODULE_CALL = "_call_impl"
-STATE_SYNC_FUNCTIONS = ("_sync_module_states", "_sync_params_and_buffers")
 FUNCTIONAL = "_c10d_functional"
+_STATE_SYNC_FUNCTIONS = ("_sync_module_states", "_sync_params_and_buffers")
+_RELAXED_CAPTURE_MODE = 2
+
+
+class GroupInfo(NamedTuple):
+    name: str
+    ranks: list[int]  # global ranks
+    backend: str
 
 
 def torch() -> Any:
@@ -39,8 +47,9 @@ def distributed() -> Any:
     return sys.modules["torch.distributed"]
 
 
-def work_class() -> Any:
-    return torch()._C._distributed_c10d.Work
+def is_written_in_python(group: object) -> bool:
+    """Return whether the group's own methods see even the calls that torch issues from C++."""
+    return type(group).__module__ not in (C10D, "torch._C._distributed_c10d")
 
 
 def has_own_completion(work: Any) -> bool:
@@ -69,8 +78,8 @@ def _registry(name: str) -> Any:
     return getattr(world, name) if world is not None else getattr(c10d(), f"_{name}")
 
 
-def describe_group(group: Any) -> tuple[str, list[int], str] | None:
-    """Name, global ranks and backend, if torch.distributed knows the group."""
+def describe_group(group: Any) -> GroupInfo | None:
+    """Return what torch.distributed knows of the group, if anything."""
     ranks = _registry("pg_group_ranks").get(group)
     entry, name = _registry("pg_map").get(group), _registry("pg_names").get(group)
     if ranks is None or entry is None or name is None:
@@ -79,8 +88,8 @@ def describe_group(group: Any) -> tuple[str, list[int], str] | None:
     if backend == "undefined":
         backend = str(c10d().get_backend_config(group))
     if group is distributed().group.WORLD:  # after `shrink_group` torch lists the old ranks
-        return "0", list(range(len(ranks))), backend.lower()
-    return str(name), sorted(ranks, key=ranks.get), backend.lower()
+        return GroupInfo("0", list(range(len(ranks))), backend.lower())
+    return GroupInfo(str(name), sorted(ranks, key=ranks.get), backend.lower())
 
 
 def known_groups() -> list[Any]:
@@ -101,7 +110,7 @@ def default_timeout(backend: str) -> float:
 
 
 def group_request(arguments: dict[str, Any]) -> tuple[str, list[int]]:
-    """The name and the global ranks that the arguments of GROUP_HELPER ask for."""
+    """Return the name and the global ranks that `_new_process_group_helper` is asked for."""
     name = arguments.get("group_name") or c10d()._group_count
     return str(name), list(arguments.get("global_ranks_in_group", arguments.get("group_ranks", [])))
 
@@ -115,7 +124,7 @@ def resolve_group(name_or_group: Any) -> Any:
 
 
 def functional_operators() -> Iterator[tuple[str, Any]]:
-    """The functional collectives with one native implementation for all devices."""
+    """Yield the functional collectives with one native implementation for all devices."""
     namespace = getattr(torch().ops, FUNCTIONAL)
     names = ["all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"]
     names += [name + suffix for name in names for suffix in ("_", "_out", "_coalesced")]
@@ -147,7 +156,9 @@ def storage_identity(tensor: Any) -> int:
 
 
 def is_placeholder(tensor: Any) -> bool:
-    """Tracing passes tensors with no data, and nothing is sent."""
+    """Return whether it is a tensor without data, as tracing passes."""
+    if type(tensor) is autograd.tensor:
+        return False
     names = (kind.__name__ for kind in type(tensor).__mro__)
     return any(name in ("FakeTensor", "FunctionalTensor") for name in names)
 
@@ -166,7 +177,7 @@ def hide_from_compiler(dynamo: Any) -> None:
 
 
 class Autograd:
-    """What every backward pass needs of the engine, looked up once."""
+    """Holds what every backward pass needs of the engine, so that it is looked up once."""
 
     __slots__ = ("current_task", "queue_callback", "tensor")
 
@@ -203,7 +214,7 @@ def gradient_version(parameter: Any) -> tuple[int, int] | None:
 
 
 def reduced_parameters(ddp: Any) -> list[tuple[str, Any]]:
-    """In the reducer's order."""
+    """Return the named parameters that DDP reduces, in the reducer's order."""
     named = ddp.module.named_parameters()
     ignored = ddp.parameters_to_ignore
     return [(name, value) for name, value in named if value.requires_grad and name not in ignored]
@@ -239,14 +250,26 @@ def parameters_ignored_by(ddp: Any) -> list[Any]:
     return [p for name, p in ddp.module.named_parameters() if name in ignored] if ignored else []
 
 
-def is_syncing_state(caller: FrameType | None) -> bool:
-    """Return whether a broadcast comes from DDP's copying of a whole module, or its helper."""
-    callers = (caller, caller and caller.f_back)
-    return any(frame and frame.f_code.co_name in STATE_SYNC_FUNCTIONS for frame in callers)
+def is_syncing_state(wrapper: FrameType) -> bool:
+    """Return whether a broadcast's wrapper was called by DDP's copying of a whole module."""
+    callers = (wrapper.f_back, wrapper.f_back and wrapper.f_back.f_back)
+    return any(frame and frame.f_code.co_name in _STATE_SYNC_FUNCTIONS for frame in callers)
+
+
+def running_ddp(reducer: object) -> Any:
+    """Return the DDP wrapper on this thread's stack that owns the reducer, if there is one."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_filename.endswith("parallel/distributed.py"):
+            found = frame.f_locals.get("ddp", frame.f_locals.get("self"))
+            if getattr(found, "reducer", None) is reducer:
+                return found
+        frame = frame.f_back
+    return None
 
 
 def forward_arguments(frame: FrameType | None) -> tuple[Any, Any] | None:
-    """If `frame` is DDP's forward pass, or a subclass's copy of it."""
+    """Return the inputs, if `frame` is DDP's forward pass or a subclass's copy of it."""
     if frame is None or frame.f_code.co_varnames[:3] != ("self", "inputs", "kwargs"):
         return None
     variables = frame.f_locals
@@ -254,7 +277,7 @@ def forward_arguments(frame: FrameType | None) -> tuple[Any, Any] | None:
 
 
 def is_readable(value: Any) -> bool:
-    """A plain, real tensor. An operation on a subclass, such as DTensor, may communicate."""
+    """Return whether it is a plain, real tensor. To read a DTensor, say, may communicate."""
     module = torch()
     return (
         (type(value) is module.Tensor or type(value) is module.nn.Parameter)
@@ -266,7 +289,7 @@ def is_readable(value: Any) -> bool:
 
 
 def as_plain(value: Any) -> Any:
-    """For a subclass that only adds labels, as torchvision's images do; else `value` itself."""
+    """Strip a subclass that only adds labels, as torchvision's images do."""
     kind, tensor = type(value), torch().Tensor
     if kind is tensor or not issubclass(kind, tensor):
         return value
@@ -319,7 +342,7 @@ def reduction_is_unfinished(ddp: Any) -> bool:
             ddp.reducer._check_reducer_finalized()
         elif ddp._has_rebuilt_buckets or (ddp.find_unused_parameters and not ddp.static_graph):
             # It makes the same check first. Only in these cases is it sure not to broadcast.
-            getattr(ddp.reducer, REBUILD_BUCKETS)()
+            ddp.reducer._rebuild_buckets()
         else:
             return True
     except RuntimeError:
@@ -331,8 +354,27 @@ def current_stream(device_index: int) -> int:
     return int(torch()._C._cuda_getCurrentRawStream(device_index))
 
 
-def select_device(index: int) -> None:
-    torch()._C._cuda_setDevice(index)
+def record_event(device: int, event: Event | None = None, enable_timing: bool = False) -> Event:
+    """Record an event, a new one by default, in the device's current stream."""
+    cuda = torch().cuda
+    if event is None:
+        event = cuda.Event(enable_timing=True) if enable_timing else cuda.Event()
+    event.record(cuda.current_stream(device))
+    return event
+
+
+def prepare_polling(device: int) -> None:
+    """Keep a background thread's queries from starting GPU 0, or spoiling a graph capture."""
+    if background.is_background_thread(threading.get_ident()):
+        torch()._C._cuda_setDevice(device)
+        _capture_mode_setter()(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE)))
+
+
+@functools.lru_cache(maxsize=None)
+def _capture_mode_setter() -> Any:
+    if torch().version.hip:
+        return ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode
+    return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
 
 
 def is_capturing_graph() -> bool:
@@ -344,7 +386,7 @@ def cuda_is_spoilt_by_fork() -> bool:
 
 
 def cached_device_count() -> int | None:
-    """Old torch keeps its first answer, whether or not the driver has started."""
+    """Return the number of GPUs that old torch has cached, even before the driver started."""
     count = torch().cuda.device_count
     return int(count()) if hasattr(count, "cache_info") and count.cache_info().currsize else None
 

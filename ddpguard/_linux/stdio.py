@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 
@@ -14,3 +15,9 @@ def reserve_closed_streams() -> None:
     while (file := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(file)
+
+
+def warn(message: str) -> None:
+    """Write one line to standard error, past whatever the script has made of `sys.stderr`."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"ddpguard: {message}\n".encode(errors="replace"))

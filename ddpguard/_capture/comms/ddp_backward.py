@@ -1,7 +1,8 @@
 """Records the wait for DDP's gradients, and notices a backward pass that leaves some out.
 
 The reducer waits in a callback at the end of the backward pass. The guard queues its own callback
-ahead of that one, and reads from the reducer's timings which parameters have become ready.
+ahead of that one, and reads from the reducer's timings which parameters have become ready. On a
+GPU both callbacks run in autograd's thread for that device.
 """
 
 from __future__ import annotations
@@ -10,155 +11,184 @@ import operator
 import sys
 from threading import get_ident
 from types import FrameType
-from typing import Any, Tuple
+from typing import TYPE_CHECKING, Any, List, Tuple
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.comms import completion, ddp, process_group
-from ddpguard._capture.core import callsites
+from ddpguard._capture.comms import calls, completion, ddp
+from ddpguard._capture.core import callsites, events
+from ddpguard._capture.core.ddp_state import DdpState, DdpStates
 from ddpguard._capture.core.failsafe import CALLS
+from ddpguard._capture.core.patching import Function
 from ddpguard._capture.core.recorder import CallHandle, Recorder
 from ddpguard._capture.core.state import guard
 from ddpguard._capture.torch_compat import autograd, gradient_version
 from ddpguard._model import facts, view
-from ddpguard._model.view import IN_BACKWARD
-from ddpguard._record import layout
+
+if TYPE_CHECKING:
+    from torch.utils.hooks import RemovableHandle
 
 _MOST_NAMES = 40
-INTENT = layout.BACKWARD_AT // 8
 
-Expecting = Tuple[ddp.DdpState, object]  # with the version of its first gradient before the pass
-
-running: list[Pass] = []  # reentrant checkpoints nest them
+_Expecting = Tuple[DdpState, object]  # with the version of its first gradient before the pass
 
 
-class Pass:
-    """One in which some DDP wrapper expects gradients."""
+class RunningPasses(List["_Pass"]):
+    """The backward passes that are under way, outermost first. Reentrant checkpoints nest them."""
 
-    def __init__(
-        self, recorder: Recorder, expects_backward: list[Expecting], frame: FrameType
-    ) -> None:
-        self.frame: FrameType | None = frame  # of the wrapper of `backward`
-        self.recorder, self.expects_backward = recorder, expects_backward
-        self.thread, self.is_outermost = get_ident(), not running
-        self.site = self.calls_before = 0
-        self.handles: tuple[CallHandle, ...] = ()
-        self.hooks: list[Any] = []
-        self.is_queued = False
+    def waiting_threads(self) -> set[int]:
+        """Return the threads that called `backward`, and are held by a call that it made."""
+        return {this.thread for this in list(self) if this.is_waiting}
 
-    def open(self, roots: Any) -> None:
-        recorder = self.recorder
-        self.site = running[0].site if running else recorder.site(self.frame)
-        self.calls_before = recorder.count
-        self.hooks = autograd.hook_roots(roots, self._queue)
-        stream = None if running else self.expects_backward[0][0].stream
-        if stream is not None:
-            recorder.flags |= IN_BACKWARD
-            recorder.words[INTENT] = self.site << 32 | stream.number
-        running.append(self)
+
+class _Pass:
+    """A backward pass in which some DDP wrapper expects gradients."""
+
+    def __init__(self, recorder: Recorder, expecting: list[_Expecting], frame: FrameType) -> None:
+        self._recorder, self._expecting = recorder, expecting
+        self._frame: FrameType | None = frame  # of the wrapper of `backward`
+        self._running = running = guard.attempt.part(RunningPasses)
+        self._is_outermost, self._is_queued = not running, False
+        self._site: int = running[0]._site if running else calls.site_of(recorder, frame)
+        self._calls_before = recorder.count
+        self._hooks: list[RemovableHandle] = []
+        self.thread = get_ident()
+        self.handles: list[CallHandle] = []
+
+    def open(self, roots: object) -> None:
+        self._hooks = autograd.hook_roots(roots, self._queue)
+        cursor = self._expecting[0][0].cursor
+        if self._is_outermost and cursor is not None:
+            self._recorder.flags |= view.IN_BACKWARD
+            self._recorder.set_pending_gradients(cursor, self._site)
+        self._running.append(self)
+
+    def _latest_call(self, state: int) -> CallHandle | None:
+        """Return the rank's latest call, if this pass made it and it is in this state."""
+        latest = self._recorder.latest
+        return latest if latest and latest.index > self._calls_before and latest.state == state else None
 
     @property
     def is_waiting(self) -> bool:
-        """On a GPU the pass runs, and waits, in the engine's thread."""
-        latest = self.recorder.latest
-        is_ours = latest is not None and latest.index > self.calls_before
-        return latest is not None and is_ours and latest.state == view.BLOCKED
+        return self._latest_call(view.BLOCKED) is not None
 
-    def _queue(self, _: Any) -> None:
-        try:
-            if not self.is_queued:  # each root has the hook
-                self.is_queued = True
-                autograd.queue_callback(self._before_waiting)
-        except Exception as error:
-            CALLS.fail(error)
+    @CALLS
+    def _queue(self, _: object) -> None:
+        if not self._is_queued:  # each root has the hook
+            self._is_queued = True
+            autograd.queue_callback(self._note_reductions)
 
-    def _before_waiting(self) -> None:
-        try:
-            if CALLS.is_on:
-                self._note_reductions()
-        except Exception as error:
-            CALLS.fail(error)
-
+    @CALLS
     def _note_reductions(self) -> None:
         """Record the reductions in order, up to the first that may or may not be complete."""
-        for ddp_state, version in self.expects_backward:
-            reducer = _reducer(ddp_state)
-            if reducer is None:
+        for state, version in self._expecting:
+            times = _ready_times(state)
+            if times is None:
                 continue
-            times = reducer.get_backward_stats()
-            if not any(map(operator.eq, times, ddp_state.ready_times)):
-                self._reduced(ddp_state, times)
-            elif _was_reached(ddp_state, times, version):
+            if not any(map(operator.eq, times, state.ready_times)):
+                self._note_reduction(state, times)
+            elif _was_reached(state, times, version):
                 return
 
-    def _reduced(self, ddp_state: ddp.DdpState, times: list[int]) -> None:
-        recorder = self.recorder
-        ddp_state.ready_times, ddp_state.expects_backward = times, False
-        ddp_state.reductions += 1
-        ddp.refresh_flags(recorder)
+    def _note_reduction(self, state: DdpState, times: list[int]) -> None:
+        state.ready_times = times
+        ddp.count_reduction(state)
         if guard.status.unused is not None:
-            guard.status.unused = None
-            guard.publish_status()
-        handle, frame = recorder.latest, self.frame or sys._getframe()
-        if not ddp_state.python_hook:
-            handle = ddp_state.begin(ddp_state.gradients, frame, self.site, self.thread)
-        elif handle and handle.index > self.calls_before and handle.state == view.EXPECTED:
-            process_group.begin_wait([handle], frame)  # the hook made the calls, and they were seen
-        else:
-            handle = None
+            guard.update(unused=None)
+        frame = self._frame or sys._getframe()
+        if not state.python_hook:
+            handle = ddp.begin(state, state.gradients, frame, self._site, self.thread)
+        elif handle := self._latest_call(view.EXPECTED):
+            calls.begin_wait([handle], frame)  # the hook made the calls, and they were seen
         if handle is not None:
-            self.handles += (handle,)
-        recorder.words[INTENT] = 0
+            self.handles.append(handle)
+        self._recorder.set_pending_gradients(None)
 
+    @CALLS
     def close(self) -> None:
-        """Also after an exception."""
-        running.remove(self)
-        self.frame = None  # it holds this object, and the loss with it
-        for hook in self.hooks:
+        """Remove the pass's hooks and flags. Call it also after an exception."""
+        self._running.remove(self)
+        self._frame = None  # it holds this object, and the loss with it
+        for hook in self._hooks:
             hook.remove()
-        if self.is_outermost:
-            self.recorder.flags &= ~IN_BACKWARD
-            self.recorder.words[INTENT] = 0
+        if self._is_outermost:
+            self._recorder.flags &= ~view.IN_BACKWARD
+            self._recorder.set_pending_gradients(None)
 
+    @CALLS
     def end(self) -> None:
         self.close()
-        for ddp_state, version in self.expects_backward:
-            if ddp_state.expects_backward:
-                self._judge_unfinished(ddp_state, version)
+        for state, version in self._expecting:
+            self._judge_unfinished(state, version)
         for handle in self.handles:
             completion.mark_returned([handle])
 
-    def _judge_unfinished(self, ddp_state: ddp.DdpState, version: object) -> None:
-        reducer = _reducer(ddp_state)
-        if reducer is None:
+    def _judge_unfinished(self, state: DdpState, version: object) -> None:
+        times = _ready_times(state)
+        if times is None:
             return
-        times = reducer.get_backward_stats()
-        same = list(map(operator.eq, times, ddp_state.ready_times))
-        if not _was_reached(ddp_state, times, version) or (not self.is_outermost and any(same)):
+        same = list(map(operator.eq, times, state.ready_times))
+        if not _was_reached(state, times, version) or (not self._is_outermost and any(same)):
             return
         # Two timings can be equal by chance, so the reducer has the last word.
-        if not any(same) or not torch_compat.reduction_is_unfinished(ddp_state.ddp()):
-            self._reduced(ddp_state, times)
+        if not any(same) or not torch_compat.reduction_is_unfinished(state.ddp()):
+            self._note_reduction(state, times)
         else:
-            _note_unused(ddp_state, [name for name, stale in zip(ddp_state.names, same) if stale])
+            _note_unused(state, [name for name, is_stale in zip(state.names, same) if is_stale])
 
 
-def _reducer(ddp_state: ddp.DdpState) -> Any:
-    wrapper = ddp_state.ddp()
-    return wrapper.reducer if ddp_state.expects_backward and wrapper is not None else None
+def _ready_times(state: DdpState) -> list[int] | None:
+    """Return when each parameter last became ready, or None if the wrapper expects no gradients."""
+    wrapper = state.ddp() if state.expects_backward else None
+    return None if wrapper is None else wrapper.reducer.get_backward_stats()
 
 
-def _was_reached(ddp_state: ddp.DdpState, times: list[int], version: object) -> bool:
-    return times != ddp_state.ready_times or version != gradient_version(
-        ddp_state.first_parameter()
-    )
+def _was_reached(state: DdpState, times: list[int], version: object) -> bool:
+    return times != state.ready_times or version != gradient_version(state.first_parameter())
 
 
-def _note_unused(ddp_state: ddp.DdpState, names: list[str]) -> None:
-    step, find_unused = (
-        ddp_state.recorder.step,
-        getattr(ddp_state.ddp(), "find_unused_parameters", False),
-    )
-    guard.status.unused = facts.Unused(
-        tuple(names[:_MOST_NAMES]), len(names), step, callsites.here(), find_unused
-    )
-    guard.publish_status()
+def _note_unused(state: DdpState, names: list[str]) -> None:
+    find_unused = getattr(state.ddp(), "find_unused_parameters", False)
+    site, step = callsites.here(), state.recorder.step
+    guard.update(unused=facts.Unused(tuple(names[:_MOST_NAMES]), len(names), step, site, find_unused))
+
+
+@CALLS
+def _begin(backward: events.BackwardPass, frame: FrameType) -> _Pass | None:
+    recorder, states = guard.recorder, guard.process.part(DdpStates)
+    if recorder is None:
+        return None
+    if autograd.current_task() == -1:  # it is not nested
+        events.backward_begins.emit(backward)
+        if not states and not recorder.flags & view.BACKWARD_DUE:
+            recorder.count_step(0)  # without DDP, each backward pass is a step
+    expecting: list[_Expecting] = [
+        (state, gradient_version(state.first_parameter()))
+        for state in tuple(states.values())
+        if state.expects_backward and state.recorder is recorder
+    ]
+    if not expecting:
+        return None
+    this = _Pass(recorder, expecting, frame)
+    this.open(backward.roots)
+    return this
+
+
+def wrap_backward(original: Function) -> Function:
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        announced = events.BackwardPass(args[0] if args else kwargs.get("tensors"), [])
+        this = _begin(announced, sys._getframe())
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            if this is not None:
+                this.close()
+                if this.handles:
+                    completion.fail(this.handles, error)
+            raise
+        if this is not None:
+            this.end()
+        for listener in announced.on_end:
+            listener()
+        return result
+
+    return backward

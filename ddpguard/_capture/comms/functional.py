@@ -2,65 +2,68 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-import threading
 import warnings
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Dict
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.comms import completion, groups, process_group, signatures
+from ddpguard._capture.comms import calls, completion, groups, signatures
 from ddpguard._capture.core.failsafe import CALLS
+from ddpguard._capture.core.patching import Function, Kwargs
 from ddpguard._capture.core.recorder import CallHandle
 from ddpguard._capture.core.state import guard
-from ddpguard._model import facts, view
+from ddpguard._model import view
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 _MOST_UNAWAITED = 4096
 
-_unawaited: dict[int, CallHandle] = {}  # by the storage of the result, as torch itself keeps them
-_libraries: list[Any] = []
+
+class _Unawaited(Dict[int, CallHandle]):
+    """Calls by the storage of their result, as torch itself keeps them."""
 
 
 @CALLS
-def _begin(op: str | None, arguments: dict[str, Any], frame: FrameType) -> CallHandle | None:
-    recorder = guard.recorder
-    if recorder is None or threading.get_ident() in process_group.muted:
+def _begin(op: str | None, arguments: Kwargs, frame: FrameType) -> CallHandle | None:
+    if guard.recorder is None or calls.is_muted():
         return None
     try:
         group = torch_compat.resolve_group(arguments["group_name"])
     except (RuntimeError, ValueError):  # torch is about to raise the same
         return None
-    state = groups.state_of(recorder, group)
+    state = groups.state_of(guard.recorder, group)
     if state is None:
         return None
     if op is None:
-        guard.mark_incomplete(facts.message_channel_group(state.name))
+        state.mark_messages_incomplete()
         return None
     tensors = signatures.flatten(arguments.get("input", arguments.get("inputs")))
-    stream = state.stream(tensors[0].device.type) if tensors else None
-    if stream is None or groups.is_written_in_python(group):
+    cursor = state.cursor(tensors[0].device.type) if tensors else None
+    if cursor is None or torch_compat.is_written_in_python(group):
         return None
-    backend = stream.channel.backend
+    backend, times = cursor.channel.backend, state.size if op == "all_gather" else 1
     if signatures.is_discarded(op, tensors, backend):
         return None
-    times = state.size if op == "all_gather" else 1
-    encoded = signatures.of_tensors(
-        op, tensors, arguments.get("reduce_op"), arguments.get("src"), backend, times
-    )
-    return process_group.begin(state, stream, encoded, tensors[0].device, frame)
+    reduce_op, root = arguments.get("reduce_op"), arguments.get("src")
+    encoded = signatures.of_tensors(op, tensors, reduce_op, root, backend, times)
+    return calls.begin(state, cursor, encoded, tensors[0].device, frame)
 
 
 @CALLS
-def _issued(handle: CallHandle, result: Any) -> None:
+def _issued(handle: CallHandle, result: object) -> None:
     handle.mark(view.OPEN)
-    if len(_unawaited) > _MOST_UNAWAITED:
-        _unawaited.clear()
+    unawaited = guard.attempt.part(_Unawaited)
+    if len(unawaited) > _MOST_UNAWAITED:
+        unawaited.clear()
     for tensor in signatures.flatten(result):
-        _unawaited[torch_compat.storage_identity(tensor)] = handle
+        unawaited[torch_compat.storage_identity(tensor)] = handle
 
 
-def _collective_kernel(name: str, operator: Any) -> Any:
+def _collective_kernel(name: str, operator: object) -> Function:
     op = next((op for op in _OPS if name.startswith(op)), None)
     names = torch_compat.argument_names(operator)
 
@@ -79,30 +82,30 @@ def _collective_kernel(name: str, operator: Any) -> Any:
 
 
 @CALLS
-def _begin_wait(tensor: Any, frame: FrameType) -> CallHandle | None:
-    handle = _unawaited.pop(torch_compat.storage_identity(tensor), None) if _unawaited else None
+def _begin_wait(tensor: Tensor, frame: FrameType) -> CallHandle | None:
+    unawaited = guard.attempt.part(_Unawaited)
+    handle = unawaited.pop(torch_compat.storage_identity(tensor), None) if unawaited else None
     if handle is not None:
-        process_group.begin_wait([handle], frame)
+        calls.begin_wait([handle], frame)
     return handle
 
 
-def _wait_kernel(operator: Any) -> Any:
-    def kernel(tensor: Any) -> Any:
-        arguments: Any = (operator, (tensor,), {})
-        return completion.call_blocking(
-            _begin_wait(tensor, sys._getframe()), torch_compat.call_native, arguments, {}
-        )
+def _wait_kernel(operator: object) -> Function:
+    def kernel(tensor: Tensor) -> Any:
+        handle, arguments = _begin_wait(tensor, sys._getframe()), (operator, (tensor,), {})
+        return completion.call_blocking(handle, torch_compat.call_native, arguments, {})
 
     return kernel
 
 
 @CALLS
-def install() -> None:
-    operators = [] if _libraries else list(torch_compat.functional_operators())
+@functools.lru_cache(maxsize=None)
+def register_kernels() -> object:
+    """Register the kernels, once. They stay for as long as the cache keeps their library."""
+    operators = list(torch_compat.functional_operators())
     if not operators:
-        return
+        return None
     library = torch_compat.torch().library.Library(torch_compat.FUNCTIONAL, "IMPL")
-    _libraries.append(library)
     for name, operator in operators:
         is_wait = name == "wait_tensor"
         kernel = _wait_kernel(operator) if is_wait else _collective_kernel(name, operator)
@@ -110,3 +113,4 @@ def install() -> None:
             warnings.simplefilter("ignore")
             library.impl(name, kernel, "CPU")
             library.impl(name, kernel, "CUDA")
+    return library

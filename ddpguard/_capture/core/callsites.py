@@ -1,4 +1,4 @@
-"""Gives each call chain a number, so that a call's record stays small and quick to write."""
+"""Gives each call stack a number, so that a call's record stays small and quick to write."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, Callable, NamedTuple
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core import labels
-from ddpguard._capture.core.state import signal_handler_codes
+from ddpguard._capture.core.exceptions import signal_handler_codes
 from ddpguard._model.facts import CallSite, NotesEntry
 from ddpguard._record import frames
 from ddpguard._record.writer import RecordWriter
@@ -22,11 +22,12 @@ _SHARE_OF_NOTES = 0.6  # channels and models need the rest
 
 
 def here() -> CallSite:
-    return frames.to_site(frames.walk(sys._getframe(1)))
+    """Return the calling thread's stack, without the guard's own frames."""
+    return frames.to_site(frames.walk(sys._getframe()))
 
 
 def _modules(frame: FrameType | None) -> list[tuple[int, Any]]:
-    """The modules whose forward is running, innermost first, each with its frame's depth."""
+    """Return the modules whose forward is running, innermost first, each with its frame's depth."""
     found, depth = [], 0
     while frame is not None:
         if frame.f_code.co_name == torch_compat.MODULE_CALL and "self" in frame.f_locals:
@@ -73,7 +74,10 @@ class CallSites:
         self._count = 0
 
     def number(self, start: FrameType | None) -> int:
-        """0 once the record has no room for more."""
+        """Return the number of the stack that ends in `start`, or 0 once the record is full.
+
+        A new stack has its source files read, which may block for up to 2 s.
+        """
         steps = []
         frame = start
         while frame is not None:
@@ -86,7 +90,7 @@ class CallSites:
             return number
         # One chain serves every layer of a stack of like modules, and every logged metric.
         module = _frame_at(start, module_depth).f_locals["self"] if module_depth >= 0 else None
-        role = describe and labels.role_of(describe, _frame_at(start, role_depth))
+        role = describe and labels.label_of(describe, _frame_at(start, role_depth))
         variant = (number, id(module), role and role.name)
         known = self._variants.get(variant)
         if known is not None and known[1]() is module:  # a new module may have an old one's id
@@ -113,7 +117,7 @@ class CallSites:
         )
         number = self._numbers[site] = self._numbers.get(site) or self._note(NotesEntry(site=site))
         modules = _modules(start)
-        chain = _Chain(number, modules[0][0] if modules else -1, *labels.find_role(stack))
+        chain = _Chain(number, modules[0][0] if modules else -1, *labels.find_describer(stack))
         self._chains[key] = chain if number else _Chain(0)
         while start is not None:
             self._codes[id(start.f_code)] = start.f_code

@@ -1,9 +1,11 @@
-"""Describes exceptions for the record."""
+"""Describes exceptions for the record, and tells whose they are."""
 
 from __future__ import annotations
 
+import signal
 import sys
 import time
+import traceback
 from typing import Iterator
 
 from ddpguard._model.errors import FindingError
@@ -56,9 +58,9 @@ def describe_alone(error: BaseException) -> Raised:
     except Exception:
         message = ""
     message = _shortened(mask(_shortened(message, _LONGEST_MASKED)), _LONGEST_MESSAGE)
-    traceback = error.__traceback__
-    callers = frames.walk(traceback.tb_frame.f_back) if traceback else iter(())
-    site = frames.to_site([*frames.walk_traceback(traceback), *callers])
+    trace = error.__traceback__
+    callers = frames.walk(trace.tb_frame.f_back) if trace else iter(())
+    site = frames.to_site([*frames.walk_traceback(trace), *callers])
     kind = type(error).__name__
     return Raised(kind, message, site, time.monotonic(), any(map(_is_effect, _chain(error))))
 
@@ -66,12 +68,33 @@ def describe_alone(error: BaseException) -> Raised:
 def that_ended_the_script() -> BaseException | None:
     """Python keeps it in `sys.last_value`, where test runners and shells also leave theirs."""
     error: BaseException | None = getattr(sys, "last_value", None)
-    traceback = getattr(sys, "last_traceback", None)
-    if error is None or traceback is None or hasattr(sys, "ps1") or sys.flags.inspect:
+    trace = getattr(sys, "last_traceback", None)
+    if error is None or trace is None or hasattr(sys, "ps1") or sys.flags.inspect:
         return None
-    outermost = traceback.tb_frame
+    outermost = trace.tb_frame
     is_top = outermost.f_back is None and outermost.f_globals.get("__name__") in (
         "__main__",
         "runpy",
     )
     return error if is_top else None
+
+
+def describe_fault(error: BaseException) -> str:
+    """Return the type and message of an exception, even if its own `__str__` raises."""
+    return mask("".join(traceback.format_exception_only(type(error), error)).strip())[:200]
+
+
+def signal_handler_codes(*numbers: int) -> set[object]:
+    """Return the code objects of the script's handlers for these signals, or for all signals."""
+    handlers = (signal.getsignal(number) for number in numbers or signal.valid_signals())
+    targets = (getattr(handler, "func", handler) for handler in handlers if callable(handler))
+    return {
+        getattr(target, "__code__", None) or getattr(type(target).__call__, "__code__", None)
+        for target in targets
+    }
+
+
+def came_from_signal_handler(error: BaseException) -> bool:
+    """Return whether a handler of the script's raised it, which can happen inside any hook."""
+    codes = signal_handler_codes()
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

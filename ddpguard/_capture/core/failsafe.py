@@ -1,13 +1,27 @@
-"""Lets one of the guard's checks fail without taking the others with it."""
+"""Keeps a fault in the guard from reaching the script, or from turning off other checks."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any, Callable, TypeVar, cast
 
-from ddpguard._capture.core.state import describe_fault, guard, raise_if_meant_for_script, warn
+from ddpguard._capture.core.exceptions import came_from_signal_handler, describe_fault
+from ddpguard._capture.core.state import guard
+from ddpguard._linux.stdio import warn
+from ddpguard._model.errors import FindingError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def raise_if_meant_for_script(error: Exception) -> None:
+    """Raise a verdict, or what the script's signal handler raised inside one of the hooks."""
+    if isinstance(error, FindingError):
+        raise error
+    if came_from_signal_handler(error):
+        with contextlib.suppress(OSError, ValueError):
+            guard.mark_incomplete("*")  # a call may be on record that will now never be made
+        raise error
 
 
 class Check:
@@ -32,14 +46,13 @@ class Check:
             try:
                 return function(*args, **kwargs)
             except Exception as error:
+                raise_if_meant_for_script(error)
                 self.fail(error)
                 return None
 
         return cast(Function, safe)
 
     def fail(self, error: Exception) -> None:
-        """Turn the check off because of `error`, unless that is meant for the script."""
-        raise_if_meant_for_script(error)
         if self._has_failed:
             return
         self._has_failed = True
@@ -54,5 +67,12 @@ class Check:
             warn(f"{reason}; training and the other checks go on")
 
 
+class _Essential(Check):
+    def fail(self, error: Exception) -> None:
+        guard.turn_off(error)
+
+
+# Without its set-up, heartbeat or exit on record, a healthy rank would look lost.
+ESSENTIAL = _Essential("the guard")
 # Once calls go unseen, the positions of this rank prove nothing.
 CALLS = Check("the recording of calls", on_fault=lambda: guard.mark_incomplete("*"))

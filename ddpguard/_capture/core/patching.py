@@ -1,4 +1,4 @@
-"""Replaces functions and methods while keeping them recognisable."""
+"""Replaces functions and methods while keeping them recognisable, and can put them back."""
 
 from __future__ import annotations
 
@@ -6,33 +6,44 @@ import contextlib
 import functools
 import inspect
 import sys
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Dict, Tuple, TypeVar
 
 from ddpguard._capture import torch_compat
 
-Wrap = Callable[[Any], Callable[..., Any]]
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = Callable[..., Any]
+Wrap = Callable[[Function], Function]
+Args, Kwargs = Tuple[Any, ...], Dict[str, Any]
+F = TypeVar("F", bound=Function)
 
 _MARK = "_ddpguard_wrapper"
 # `warnings` and `logging` skip frames from a file with these words when they count `stacklevel`.
 _SKIPPED = " (skipped by warnings, like importlib._bootstrap)"
 
+_applied: list[tuple[Callable[[object], None], object, object]] = []  # setter, original, wrapper
 
-def skipped_by_warnings(function: Function) -> Function:
+
+def skipped_by_warnings(function: F) -> F:
     """Keep a function that calls torch from being named as the line behind torch's warnings."""
     code = function.__code__
     function.__code__ = code.replace(co_filename=code.co_filename + _SKIPPED)
     return function
 
 
-def patch(owner: Any, name: str, wrap: Wrap) -> Any:
-    """Replace `owner.name` by `wrap(original)`, if `owner` itself defines it and only once."""
+def _replace(setter: Callable[[object], None], original: object, wrapper: object) -> None:
+    setter(wrapper)
+    _applied.append((setter, original, wrapper))
+
+
+def patch(owner: object, name: str, wrap: Wrap, everywhere: bool = False) -> bool:
+    """Replace `owner.name` by `wrap(original)`, once. Return whether `owner` itself defines it.
+
+    With `everywhere`, also replace the copies that `from ... import name` has made so far.
+    """
     if name not in vars(owner):
-        return None
+        return False
     original = getattr(owner, name)
     if getattr(original, _MARK, False):
-        return original
+        return True
     wrapper = skipped_by_warnings(wrap(original))
     with contextlib.suppress(AttributeError, TypeError):
         functools.update_wrapper(wrapper, original)
@@ -40,28 +51,26 @@ def patch(owner: Any, name: str, wrap: Wrap) -> Any:
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)
     setattr(wrapper, _MARK, True)
     torch_compat.script_as(original, wrapper)
-    setattr(owner, name, wrapper)
-    return wrapper
-
-
-def patch_everywhere(owner: Any, name: str, wrap: Wrap) -> None:
-    """Also replace the copies that `from ... import name` has made so far."""
-    original = getattr(owner, name, None)
-    wrapper = patch(owner, name, wrap)
-    if wrapper is None:
-        return
-    for module in list(sys.modules.values()):
+    _replace(functools.partial(setattr, owner, name), vars(owner)[name], wrapper)
+    for module in list(sys.modules.values()) if everywhere else ():
         # Not getattr or vars: lazy modules answer those by importing.
         with contextlib.suppress(AttributeError):
             namespace = object.__getattribute__(module, "__dict__")
             if namespace.get(name) is original:
-                namespace[name] = wrapper
+                _replace(functools.partial(namespace.__setitem__, name), original, wrapper)
+    return True
+
+
+def set_applied(is_applied: bool) -> None:
+    """Undo every patch, or apply them all again."""
+    for setter, original, wrapper in _applied:
+        setter(wrapper if is_applied else original)
 
 
 def before(hook: Callable[..., object]) -> Wrap:
-    """A wrapper that first passes the call's arguments to `hook`."""
+    """Return a wrapper that first passes the call's arguments to `hook`."""
 
-    def wrap(original: Any) -> Callable[..., Any]:
+    def wrap(original: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             hook(*args, **kwargs)
             return original(*args, **kwargs)
@@ -71,7 +80,21 @@ def before(hook: Callable[..., object]) -> Wrap:
     return wrap
 
 
-def by_name(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+def after(hook: Callable[..., object]) -> Wrap:
+    """Return a wrapper that passes the call's result, and then its arguments, to `hook`."""
+
+    def wrap(original: Function) -> Function:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            hook(result, *args, **kwargs)
+            return result
+
+        return wrapper
+
+    return wrap
+
+
+def by_name(function: Function, args: Args, kwargs: Kwargs) -> Kwargs:
     """Return a call's arguments by name, or none if the function is about to refuse them."""
     try:
         return dict(inspect.signature(function).bind(*args, **kwargs).arguments)

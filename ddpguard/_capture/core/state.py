@@ -1,174 +1,123 @@
-"""The state of the guard in this process, and the net under every hook."""
+"""The state of the guard in this process."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import os
-import signal
 import time
-import traceback
-from typing import TYPE_CHECKING, Any, Callable, TypeVar, cast
+from typing import Any, TypeVar
 
+from ddpguard._capture.core import events
+from ddpguard._capture.core.exceptions import describe_fault
+from ddpguard._capture.core.monitor_link import Callback, MonitorLink
+from ddpguard._capture.core.recorder import Recorder
+from ddpguard._capture.core.status import RankStatus
+from ddpguard._linux.stdio import warn
 from ddpguard._model import facts
-from ddpguard._model.errors import FindingError
 from ddpguard._model.finding import Finding
-from ddpguard._model.secrets import mask
-from ddpguard._record import layout, monitor_launch
+from ddpguard._record import layout
 
-if TYPE_CHECKING:
-    from ddpguard._capture.core.recorder import Recorder
-    from ddpguard._capture.heartbeat import Heartbeat
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-_CHECK_PATIENCE, _MOST_UNCHECKED = 8.0, 32
-CALLBACK_PATIENCE = 30.0
+T = TypeVar("T")
 
 
-def warn(message: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, f"ddpguard: {message}\n".encode(errors="replace"))
+class Parts:
+    """Holds one object of each class, made at first use. Hooks keep their state in these."""
+
+    def __init__(self) -> None:
+        self._parts: dict[type, Any] = {}
+
+    def part(self, kind: type[T]) -> T:
+        try:
+            found: T = self._parts[kind]
+        except KeyError:
+            found = self._parts.setdefault(kind, kind())
+        return found
 
 
-def describe_fault(error: BaseException) -> str:
-    """Return the type and message of an exception, even if its own `__str__` raises."""
-    return mask("".join(traceback.format_exception_only(type(error), error)).strip())[:200]
+class Attempt(Parts):
+    """All state of one life of the default group. A new set-up or a fork replaces it whole."""
+
+    def __init__(self, status: facts.Status) -> None:
+        super().__init__()
+        self.status = RankStatus(status)
+        self.recorder: Recorder | None = None  # None until there is a record, and when off
+        self.link: MonitorLink | None = None
+        self.key = ""  # by which the ranks of this attempt found one another
 
 
 class Guard:
     def __init__(self) -> None:
-        self.keywords: dict[str, Any] = {}
-        self.status = facts.Status()
-        self.callbacks: list[Callable[[Finding], object]] = []
-        self.sections = facts.Sections()
-        self.generation = 0
         self.on = False
-        self.recorder: Recorder | None = None  # None while there is no record, or when off
-        self.heartbeat: Heartbeat | None = None
-        self.verdict: Finding | None = None  # why the job is being stopped
-        self.error: Finding | None = None  # the first one, whether or not it stops the job
-        self.suspicion: Finding | None = None  # a fault that the script may yet handle
-        self.pid = os.getpid()
+        self.keywords: dict[str, Any] = {}
+        self.callbacks: list[Callback] = []
+        self.sections = facts.Sections()
+        self.generation = 0  # default groups so far
+        self.has_optimizer = False
+        self.attempt = Attempt(facts.Status())
+        self.process = Parts()  # what outlives an attempt, but not a fork
+        self._inherited: list[Parts] = []
 
-    def publish_status(self) -> None:
-        recorder = self.recorder
-        if recorder and not recorder.writer.publish(layout.STATUS_AREA, self.status):
-            raise ValueError("the status does not fit its record")
+    @property
+    def recorder(self) -> Recorder | None:
+        return self.attempt.recorder
+
+    @property
+    def status(self) -> facts.Status:
+        """The status, for reading. `update` changes it."""
+        return self.attempt.status.value
+
+    def update(self, **changes: Any) -> None:
+        self.attempt.status.update(**changes)
+
+    def note_unchecked(self, what: str) -> None:
+        self.attempt.status.note_unchecked(what)
+
+    def mark_incomplete(self, channel_group: str) -> None:
+        self.attempt.status.mark_incomplete(channel_group)
+
+    def begin_attempt(self, devices: facts.Devices) -> None:
+        old = self.status
+        self.attempt = Attempt(facts.Status(settings=old.settings, devices=devices, unchecked=old.unchecked))
+
+    def forget_parent(self, devices: facts.Devices) -> None:
+        """Start afresh in a forked child, which must not write to its parent's record."""
+        self._inherited += [self.attempt, self.process]  # to free a CUDA event here would abort
+        off, self.process = self.status.off, Parts()
+        self.begin_attempt(devices)
+        self.update(off=off)
 
     def turn_off(self, error: BaseException) -> None:
         if not self.on:
             return
-        self.on = False
-        self.status.off = describe_fault(error)
-        recorder, self.recorder = self.recorder, None
-        if recorder:
-            with contextlib.suppress(Exception):
-                brief = facts.Status(self.status.phase, self.status.settings, off=self.status.off)
-                recorder.writer.publish(layout.STATUS_AREA, brief)
+        self.on, self.attempt.recorder = False, None
+        status = self.attempt.status
+        status.value = facts.Status(self.status.phase, self.status.settings)  # sure to fit
+        with contextlib.suppress(Exception):
+            status.update(off=describe_fault(error))
         warn(f"the guard turned itself off in this process; training goes on ({self.status.off})")
 
-    def note_unchecked(self, what: str) -> None:
-        """Have the report list something that the guard does not check in this process."""
-        unchecked = self.status.unchecked
-        if what not in unchecked and len(unchecked) < _MOST_UNCHECKED:
-            unchecked.append(what)
-            self.publish_status()
-
-    def mark_incomplete(self, channel_group: str) -> None:
-        opaque = self.status.opaque
-        if channel_group not in opaque and "*" not in opaque:
-            opaque.append(channel_group if len(opaque) < 200 else "*")
-            self.publish_status()
-
     def enter_section(self, section: facts.Section) -> None:
-        self._publish_sections((*self.sections.open, section), self.sections.limit_ended_at)
+        self.sections = facts.Sections((*self.sections.open, section), self.sections.limit_ended_at)
+        self.publish_sections()
 
     def leave_section(self, section: facts.Section) -> None:
-        limited = section.timeout is not None or section.warn_after is not None
-        self._publish_sections(
+        is_limited = section.timeout is not None or section.warn_after is not None
+        self.sections = facts.Sections(
             tuple(other for other in self.sections.open if other is not section),
-            time.monotonic() if limited else self.sections.limit_ended_at,
+            time.monotonic() if is_limited else self.sections.limit_ended_at,
         )
+        self.publish_sections()
 
-    def _publish_sections(self, still_open: tuple[facts.Section, ...], ended: float | None) -> None:
-        self.sections = facts.Sections(still_open, ended)
-        recorder = self.recorder
-        if recorder:
-            safely(recorder.writer.publish)(layout.SECTIONS_AREA, self.sections)
+    def publish_sections(self) -> None:
+        if self.recorder:
+            self.recorder.writer.publish(layout.SECTIONS_AREA, self.sections)
 
     def ask_for_verdict(self) -> Finding | None:
-        """Block briefly until the monitor has looked at what this rank has written so far."""
-        recorder, heartbeat = self.recorder, self.heartbeat
-        if recorder is None or heartbeat is None:
+        """Return why the job is being stopped. It blocks until the monitor has read the record."""
+        link = self.attempt.link
+        if self.recorder is None or link is None:
             return None
-        writer = recorder.writer
-        heartbeat.refresh()
-        handle = writer.get(layout.CHECK_WANTED_AT) + 1
-        writer.put(layout.CHECK_WANTED_AT, handle)
-        deadline = time.monotonic() + _CHECK_PATIENCE
-        while writer.get(layout.CHECK_DONE_AT) < handle and time.monotonic() < deadline:
-            if not monitor_launch.is_running(recorder.attempt):
-                break
-            time.sleep(0.005)
-        heartbeat.deliver(CALLBACK_PATIENCE)
-        return self.verdict
-
-    def forget_parent(self) -> None:
-        """In a forked child, which must not write to its parent's record."""
-        self.recorder = self.heartbeat = self.verdict = self.error = self.suspicion = None
-        self.status = facts.Status(
-            settings=self.status.settings, off=self.status.off, unchecked=self.status.unchecked
-        )
-        self.pid = os.getpid()
+        events.verdict_wanted.emit(None)
+        return link.ask_for_verdict()
 
 
 guard = Guard()
-
-
-def raise_if_meant_for_script(error: Exception) -> None:
-    """Raise a verdict, or what the script's signal handler raised inside one of the hooks."""
-    if isinstance(error, FindingError):
-        raise error
-    if came_from_signal_handler(error):
-        with contextlib.suppress(OSError, ValueError):
-            guard.mark_incomplete("*")  # a call may be on record that will now never be made
-        raise error
-
-
-def handle_fault(error: Exception) -> None:
-    """Turn the guard off after a fault of its own."""
-    raise_if_meant_for_script(error)
-    guard.turn_off(error)
-
-
-def safely(function: Function) -> Function:
-    """A fault in `function` turns the guard off and gives None, as does every later call."""
-
-    @functools.wraps(function)
-    def safe(*args: Any, **kwargs: Any) -> Any:
-        if not guard.on:
-            return None
-        try:
-            return function(*args, **kwargs)
-        except Exception as error:
-            handle_fault(error)
-            return None
-
-    return cast(Function, safe)
-
-
-def signal_handler_codes(*numbers: int) -> set[object]:
-    """For these signals, or for all."""
-    handlers = (signal.getsignal(number) for number in numbers or signal.valid_signals())
-    targets = (getattr(handler, "func", handler) for handler in handlers if callable(handler))
-    return {
-        getattr(target, "__code__", None) or getattr(type(target).__call__, "__code__", None)
-        for target in targets
-    }
-
-
-def came_from_signal_handler(error: BaseException) -> bool:
-    """The script's handlers run wherever the main thread is, and their exceptions are its own."""
-    codes = signal_handler_codes()
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 
+from ddpguard._capture.core import events
+from ddpguard._capture.core.monitor_link import MonitorLink
 from ddpguard._capture.core.recorder import Recorder
 from ddpguard._capture.core.state import guard
-from ddpguard._capture.heartbeat import Heartbeat
 from ddpguard._capture.process import launcher, signals
 from ddpguard._linux import processes
 from ddpguard._model import facts
@@ -22,57 +24,46 @@ def _lineage(supervisor: supervision.Supervisor | None) -> list[str]:
     return [f"{processes.namespace('pid')}-{owner.pid}-{owner.started}" for owner in owners]
 
 
-def _create(identity: facts.Identity, key: str, folder: str | None, root: str) -> Recorder:
-    supervisor = supervision.current()
-    process = supervisor.process if supervisor else None
-    request = registry.Request(key, identity, _lineage(supervisor), folder, root, process)
-    with registry.join(request) as attempt:
-        writer = RecordWriter(attempt, identity)
-        recorder = guard.recorder = Recorder(writer, identity, attempt)
-        guard.publish_status()
-        writer.publish(layout.SECTIONS_AREA, guard.sections)
-        guard.heartbeat = Heartbeat(recorder)
-        guard.heartbeat.beat()
+def _create(identity: facts.Identity, key: str) -> None:
+    attempt, supervisor = guard.attempt, supervision.current()
+    root, process = (supervisor.root, supervisor.process) if supervisor else (folders.default_root(), None)
+    request = registry.Request(key, identity, _lineage(supervisor), guard.status.settings.dir, root, process)
+    with registry.join(request) as folder:
+        writer = attempt.status.writer = RecordWriter(folder, identity)
+        attempt.link = MonitorLink(folder, writer, attempt.status, guard.callbacks)
+        attempt.recorder, attempt.key = Recorder(writer, identity, attempt.status), key
+        guard.publish_sections()
+        guard.update()
+        signals.trace_into(writer.prefix)
+        events.record_opened.emit(None)
         writer.reveal()
     if supervisor:
-        supervision.announce(supervisor, attempt)
-    return recorder
+        supervision.announce(supervisor, folder)
+    os.environ[launcher.TAKEN] = str(identity.rank)
+    attempt.link.launcher.ensure_running()
 
 
-def open_record(rendezvous: facts.Rendezvous | None = None) -> Recorder:
-    """A record from before set-up, or from a try that failed, is kept if it fits."""
-    identity, folder = launcher.identity(rendezvous), guard.status.settings.dir
-    key = f"{launcher.job_key(rendezvous)} {folder}"
-    recorder = guard.recorder
+def open_record(rendezvous: facts.Rendezvous | None = None) -> None:
+    """Make sure of a record. One from before set-up, or from a failed try, is kept if it fits."""
+    identity, recorder = launcher.identity(rendezvous), guard.recorder
+    key = f"{launcher.job_key(rendezvous)} {guard.status.settings.dir}"
     if recorder is not None:
-        place = (recorder.key, recorder.identity.rank, recorder.identity.world_size)
+        place = (guard.attempt.key, recorder.identity.rank, recorder.identity.world_size)
         is_unused = guard.status.phase in (facts.STARTING, facts.SETUP)
         if rendezvous is None or (is_unused and place == (key, identity.rank, identity.world_size)):
-            return recorder
+            return
         close_record()
-    supervisor = supervision.current()
-    recorder = _create(
-        identity, key, folder, supervisor.root if supervisor else folders.default_root()
-    )
-    recorder.key, os.environ[launcher.TAKEN] = key, str(identity.rank)
-    signals.trace_into(recorder.writer.prefix)
-    assert guard.heartbeat is not None
-    guard.heartbeat.start()
-    return recorder
+    _create(identity, key)
 
 
 def close_record() -> None:
-    recorder, heartbeat, status = guard.recorder, guard.heartbeat, guard.status
-    if recorder is None or heartbeat is None:
+    recorder, devices = guard.recorder, guard.status.devices
+    if recorder is None:
         return
-    heartbeat.stop()
-    status.phase = facts.CLOSED
-    guard.publish_status()
-    guard.recorder = guard.heartbeat = guard.verdict = guard.error = guard.suspicion = None
+    events.record_closing.emit(None)
+    guard.update(phase=facts.CLOSED)
+    guard.attempt.status.writer = None
     recorder.close()
-    change = status.devices.late_change
-    if change is not None:
-        status.devices.late_change = facts.LateChange(**{**vars(change), "told": True})
-    guard.status = facts.Status(
-        settings=status.settings, devices=status.devices, unchecked=status.unchecked
-    )
+    if devices.late_change is not None:
+        devices.late_change = dataclasses.replace(devices.late_change, told=True)
+    guard.begin_attempt(devices)

@@ -8,11 +8,11 @@ import sys
 from typing import Any
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.core import callsites
+from ddpguard._capture.core import callsites, events
 from ddpguard._capture.core.failsafe import Check
-from ddpguard._capture.core.patching import before, patch
+from ddpguard._capture.core.patching import Args, Function, Kwargs, Wrap, before, patch
 from ddpguard._capture.core.state import guard
-from ddpguard._capture.process import driver
+from ddpguard._capture.process import attempts, driver
 from ddpguard._model import facts
 from ddpguard._record import frames
 
@@ -22,11 +22,10 @@ _DEVICES = Check("the check of the choice of GPU")
 
 
 class _Unconfirmed:
-    """Facts that matter only if this process, or its child, goes on to use CUDA."""
+    """Holds facts that matter only if this process, or its child, goes on to use CUDA."""
 
     change: facts.LateChange | None = None
     fork: facts.Fork | None = None
-    open_record: Any = None
 
 
 def _survey(again: bool = False) -> None:
@@ -47,11 +46,12 @@ def _place(placement: facts.Placement) -> None:
     placements.append(placement)
     if len(placements) > _MOST_PLACEMENTS:
         placements.remove(next((old for old in placements if not old.committed), placements[0]))
-    guard.publish_status()
+    guard.update()
 
 
 @_DEVICES
-def commit(ordinal: int, how: str, group: str) -> None:
+def on_use(use: events.DeviceUse) -> None:
+    ordinal, how, group = use
     placements = guard.status.devices.placements
     if not any(old.committed and old.ordinal == ordinal for old in placements):
         _place(facts.Placement(ordinal, how, callsites.here(), committed=True, group=group))
@@ -77,7 +77,7 @@ def _ordinal(target: Any, assume_cuda: bool) -> int | None:
 
 
 @_DEVICES
-def _before_placement(how: str, args: Any, kwargs: Any) -> facts.Placement | None:
+def _before_placement(how: str, args: Args, kwargs: Kwargs) -> facts.Placement | None:
     target = kwargs.get("device", args[0] if args else None)
     ordinal = _ordinal(target, assume_cuda=how == ".cuda()")
     if ordinal is None:
@@ -94,8 +94,10 @@ def _after_failure(placement: facts.Placement) -> None:
     _place(dataclasses.replace(placement, site=callsites.here(), failed=True))
 
 
-def _placing(how: str, skip: int) -> Any:
-    def wrap(original: Any) -> Any:
+def placing(how: str, skip: int) -> Wrap:
+    """Return a wrapper for a function whose argument after the first `skip` is a device."""
+
+    def wrap(original: Function) -> Function:
         def place(*args: Any, **kwargs: Any) -> Any:
             placement = _before_placement(how, args[skip:], kwargs)
             try:
@@ -146,19 +148,19 @@ def before_ending(failed: bool) -> None:
 
 
 @_DEVICES
-def _before_write(environ: Any, name: Any, value: Any = None) -> None:
+def before_environment_write(environ: Any, name: Any, value: Any = None) -> None:
     if name != VISIBLE or environ is not os.environ or guard.status.devices.late_change:
         return
-    pending = _Unconfirmed.change
-    read = pending.before if pending else environ.get(VISIBLE)
-    _Unconfirmed.change = None
+    pending = guard.process.part(_Unconfirmed)
+    read = pending.change.before if pending.change else environ.get(VISIBLE)
+    pending.change = None
     if value == read or not isinstance(value, (str, type(None))):
         return
     count = torch_compat.cached_device_count()
     if driver.has_started():
-        _Unconfirmed.change = facts.LateChange(read, value, "driver", callsites.here())
+        pending.change = facts.LateChange(read, value, "driver", callsites.here())
     elif count and value is not None and len(value.split(",")) < count:
-        _Unconfirmed.change = facts.LateChange(read, value, "count", callsites.here())
+        pending.change = facts.LateChange(read, value, "count", callsites.here())
     else:
         return
     # The new value may be meant for child processes, so wait until this one uses CUDA.
@@ -166,43 +168,28 @@ def _before_write(environ: Any, name: Any, value: Any = None) -> None:
 
 
 def has_unused_change() -> bool:
-    return _Unconfirmed.change is not None and torch_compat.torch().cuda.is_initialized()
+    return guard.process.part(_Unconfirmed).change is not None and torch_compat.torch().cuda.is_initialized()
 
 
 @_DEVICES
 def _confirm_change() -> None:
-    change, _Unconfirmed.change = _Unconfirmed.change, None
+    pending = guard.process.part(_Unconfirmed)
+    change, pending.change = pending.change, None
     if change is not None:
         guard.status.devices.late_change = change
         _survey()
-        _Unconfirmed.open_record()
-        guard.publish_status()
+        attempts.open_record()
+        guard.update()
 
 
 @_DEVICES
 def before_fork() -> None:
-    inherited = guard.status.devices.fork
-    if inherited is not None and inherited.driver_started:
-        _Unconfirmed.fork = inherited
-    else:
+    fork = guard.status.devices.fork
+    if fork is None or not fork.driver_started:
         started = driver.has_started()
-        _Unconfirmed.fork = facts.Fork(callsites.here() if started else facts.CallSite(), started)
+        fork = facts.Fork(callsites.here() if started else facts.CallSite(), started)
+    guard.process.part(_Unconfirmed).fork = fork
 
 
-def after_fork() -> None:
-    guard.status.devices.fork, _Unconfirmed.change = _Unconfirmed.fork, None
-
-
-def install(open_record: Any) -> None:
-    torch = torch_compat.torch()
-    _Unconfirmed.open_record = open_record
-    if not (torch.version.cuda or torch.version.hip):
-        return
-    patch(torch.cuda, "set_device", _placing("set_device", 0))
-    patch(
-        getattr(torch, "accelerator", object), "set_device_index", _placing("set_device_index", 0)
-    )
-    patch(torch.nn.Module, "cuda", _placing(".cuda()", 1))
-    patch(torch.nn.Module, "to", _placing(".to()", 1))
-    patch(type(os.environ), "__setitem__", before(_before_write))
-    patch(type(os.environ), "__delitem__", before(_before_write))
+def latest_fork() -> facts.Fork | None:
+    return guard.process.part(_Unconfirmed).fork

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import builtins
 import contextlib
 import dis
 import os
@@ -14,51 +12,47 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from ddpguard._capture.core import callsites, exceptions
-from ddpguard._capture.core.patching import before, patch
-from ddpguard._capture.core.state import guard, safely, signal_handler_codes
-from ddpguard._capture.process import attempts, devices, launcher, loaders, signals, stack_publisher
-from ddpguard._capture.training import state as training
+from ddpguard._capture.core import callsites, events, exceptions
+from ddpguard._capture.core.failsafe import ESSENTIAL
+from ddpguard._capture.core.patching import Function
+from ddpguard._capture.core.state import guard
+from ddpguard._capture.process import attempts, devices, launcher, signals, stack_publisher
 from ddpguard._model import facts
+from ddpguard._record import frames
 
 _MULTIPROCESSING = os.sep + "multiprocessing" + os.sep
 _real_exit = os._exit
 
 
 class _Ending:
-    """What is known so far. The script may yet catch the SystemExit."""
+    """Holds what is known of the exit so far. The script may yet catch the SystemExit."""
 
-    def __init__(self) -> None:
-        self.pid = 0
-        self.asked: facts.Exit | None = None
-        self.uncaught: facts.Raised | None = None
-        self.outermost: FrameType | None = None
-
-    def of_this_process(self) -> _Ending:
-        if self.pid != os.getpid():
-            self.pid, self.asked, self.uncaught, self.outermost = os.getpid(), None, None, None
-        frame = self.outermost
-        if frame and dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_"):
-            self.asked = None  # the script caught the SystemExit, and ran to its end
-        return self
+    asked: facts.Exit | None = None
+    uncaught: facts.Raised | None = None
+    outermost: FrameType | None = None
 
 
-_ending = _Ending()
+def _ending() -> _Ending:
+    ending = guard.process.part(_Ending)
+    frame = ending.outermost
+    if frame and dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_"):
+        ending.asked = None  # the script caught the SystemExit, and ran to its end
+    return ending
 
 
-def _status(code: Any) -> int:
+def _status(code: object) -> int:
     return 0 if code is None else code & 0xFF if isinstance(code, int) else 1
 
 
 def _caller() -> str:
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("ddpguard."):
-        frame = frame.f_back
-    return frame.f_code.co_filename
+    """Return the file of the innermost frame that is not the guard's."""
+    files = (file for file, _, _ in frames.walk(sys._getframe()))
+    return next((file for file in files if frames.owner(file) != frames.OWN), "")
 
 
-def _request(code: Any) -> None:
-    ending, caller, error = _ending.of_this_process(), _caller(), sys.exc_info()[1]
+@ESSENTIAL
+def _request(code: object) -> None:
+    ending, caller, error = _ending(), _caller(), sys.exc_info()[1]
     is_launcher = _MULTIPROCESSING in caller
     if is_launcher and error is None:
         if ending.asked is None or ending.asked.status != _status(code):
@@ -68,7 +62,7 @@ def _request(code: Any) -> None:
     handling = exceptions.describe(error) if error and is_real else None
     if is_launcher:  # torch's spawn catches the exception to pass it to the parent
         ending.uncaught = handling
-    handlers = signal_handler_codes()
+    handlers = exceptions.signal_handler_codes()
     stack = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     on_signal, ending.outermost = any(frame.f_code in handlers for frame in stack), stack[-1]
     ending.asked = facts.Exit(
@@ -77,28 +71,31 @@ def _request(code: Any) -> None:
 
 
 def under_way() -> facts.Exit | None:
-    """The exit that the script asked for, once its exit handlers are running."""
-    return None if threading.main_thread().is_alive() else _ending.of_this_process().asked
+    """Return the exit that the script asked for, once its exit handlers are running."""
+    return None if threading.main_thread().is_alive() else _ending().asked
 
 
-@safely
-def _before_exit(code: Any = None, *_: Any) -> None:
-    if threading.current_thread() is threading.main_thread():
+def before_exit(code: object = None, *_: object, **__: object) -> None:
+    if threading.get_ident() == threading.main_thread().ident:
         _request(code)
 
 
-@safely
-def _before_print_exc(*_: Any, **__: Any) -> None:
+def before_builtin_exit(_: object, code: object = None, *__: object) -> None:
+    before_exit(code)
+
+
+@ESSENTIAL
+def before_print_exc(*_: object, **__: object) -> None:
     error = sys.exc_info()[1]
     if error is not None and _caller().endswith(_MULTIPROCESSING + "process.py"):
-        _ending.of_this_process().uncaught = exceptions.describe(error)
+        _ending().uncaught = exceptions.describe(error)
 
 
-@safely
+@ESSENTIAL
 def _finish() -> bool:
-    """Whether the process must fail, though the script thinks that all went well."""
+    """Record the exit, and return whether the process must fail though the script has not."""
     stack_publisher.withdraw()
-    status, ending = guard.status, _ending.of_this_process()
+    status, ending = guard.status, _ending()
     error = exceptions.that_ended_the_script()
     status.uncaught = (
         status.uncaught or ending.uncaught or (exceptions.describe(error) if error else None)
@@ -112,22 +109,21 @@ def _finish() -> bool:
     )
     devices.before_ending(failed)
     attempts.open_record()
-    training.current().finish(is_clean=not failed)
-    guard.publish_status()
+    events.training_ends.emit(not failed)
+    guard.update()
     verdict = guard.ask_for_verdict()
-    if guard.heartbeat is not None:
-        guard.heartbeat.stop()  # a daemon thread inside torch can abort the interpreter's shutdown
+    events.record_closing.emit(None)  # a daemon thread in torch can abort Python's shutdown
     return verdict is not None and not failed
 
 
 def _needs_record(failed: bool) -> bool:
-    """For a process that never set up a group."""
+    """Return whether a process that never set up a group has something to report."""
     known = guard.status.devices
     if stack_publisher.is_worker() or guard.status.phase != facts.STARTING:
         return False
     if failed and (known.late_change or devices.has_unused_change()):
         return True
-    trained_alone = known.flag is not None and not known.flag.passed and loaders.has_trained()
+    trained_alone = known.flag is not None and not known.flag.passed and guard.has_optimizer
     is_one_of_many = launcher.as_number(os.environ.get("WORLD_SIZE"), 1) > 1
     is_child = getattr(sys.modules.get("multiprocessing"), "parent_process", bool)()
     return (
@@ -138,7 +134,7 @@ def _needs_record(failed: bool) -> bool:
     )
 
 
-def _at_exit() -> None:
+def at_exit() -> None:
     signals.leave_crashes_to_others()
     if _finish():
         for stream in (sys.stdout, sys.stderr):
@@ -147,18 +143,9 @@ def _at_exit() -> None:
         _real_exit(1)  # an exit handler has no other way to change the status
 
 
-def _wrap_hard_exit(original: Any) -> Any:
+def wrap_hard_exit(original: Function) -> Function:
     def hard_exit(status: int) -> Any:
-        safely(_request)(status)
+        _request(status)
         return original(1 if _finish() else status)
 
     return hard_exit
-
-
-def install() -> None:
-    atexit.register(_at_exit)
-    patch(sys, "exit", before(_before_exit))
-    patch(os, "_exit", _wrap_hard_exit)
-    patch(traceback, "print_exc", before(_before_print_exc))
-    if hasattr(builtins, "exit"):
-        patch(type(builtins.exit), "__call__", before(lambda _, code=None: _before_exit(code)))

@@ -1,10 +1,10 @@
-"""Sees what the script's argument parser makes of the launcher's local rank."""
+"""Records what the script's argument parser makes of the launcher's local rank."""
 
 from __future__ import annotations
 
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ddpguard._capture.core import callsites
 from ddpguard._capture.core.failsafe import Check
@@ -12,12 +12,16 @@ from ddpguard._capture.core.patching import patch
 from ddpguard._capture.core.state import guard
 from ddpguard._model import facts
 
+if TYPE_CHECKING:
+    from argparse import ArgumentParser
+
 _OPTIONS = ("--local_rank", "--local-rank")
 _FLAGS = Check("the check of --local_rank")
 
 
 @_FLAGS
-def _after_parsing(parser: Any, namespace: Any, unknown: list[str]) -> None:
+def after_parsing(result: tuple[object, list[str]], parser: ArgumentParser, *_: object, **__: object) -> None:
+    namespace, unknown = result
     if "LOCAL_RANK" not in os.environ:
         return
     actions = [a for a in parser._actions if set(a.option_strings) & set(_OPTIONS)]
@@ -32,17 +36,4 @@ def _after_parsing(parser: Any, namespace: Any, unknown: list[str]) -> None:
         any(word.startswith(_OPTIONS) for word in sys.argv) and not rejected,
         rejected,
     )
-    guard.publish_status()
-
-
-def _wrap_parsing(original: Any) -> Any:
-    def parse(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)
-        _after_parsing(self, *result)
-        return result
-
-    return parse
-
-
-def install(argparse: Any) -> None:
-    patch(argparse.ArgumentParser, "parse_known_args", _wrap_parsing)
+    guard.update()

@@ -2,44 +2,42 @@
 
 from __future__ import annotations
 
-import inspect
+import dataclasses
 import sys
 import threading
 import time
 from typing import Any
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.comms import functional, group_names, groups
-from ddpguard._capture.core import callsites, exceptions
-from ddpguard._capture.core.patching import patch_everywhere
-from ddpguard._capture.core.state import guard, safely
+from ddpguard._capture.core import callsites, events, exceptions
+from ddpguard._capture.core.failsafe import ESSENTIAL
+from ddpguard._capture.core.patching import Function, Kwargs, by_name
+from ddpguard._capture.core.state import guard
 from ddpguard._capture.process import attempts, devices, exits, launcher, stack_publisher
-from ddpguard._capture.training import state as training
 from ddpguard._linux import sockets
 from ddpguard._model import facts, view
 from ddpguard._model.errors import FindingError, in_place_of
 from ddpguard._model.finding import Finding
 
 
-@safely
-def _before_setup(original: Any, args: Any, kwargs: Any) -> bool:
-    if torch_compat.c10d().is_initialized():
+@ESSENTIAL
+def _before_setup(arguments: Kwargs, has_arguments: bool) -> bool:
+    """Open the record, and return whether this set-up is guarded."""
+    if (has_arguments and not arguments) or torch_compat.c10d().is_initialized():
         return False
     try:
-        arguments = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
         rendezvous = launcher.describe(arguments)
     except (TypeError, ValueError):  # torch is about to say what is wrong
         return False
-    if rendezvous.backend in groups.PRETEND_BACKENDS:
+    if rendezvous.backend in torch_compat.PRETEND_BACKENDS:
         return False
     if guard.recorder is not None:
         attempts.open_record(rendezvous)
-    guard.status.phase, guard.status.rendezvous = facts.SETUP, rendezvous
-    group_names.start_over()
+    guard.update(phase=facts.SETUP, rendezvous=rendezvous)
     devices.before_setup(rendezvous, arguments.get("device_id"))
     stack_publisher.withdraw()
     attempts.open_record(rendezvous)
-    guard.publish_status()
+    guard.update()
     finding = _own_fault()
     if finding is not None and finding.code not in guard.status.settings.ignore:
         verdict = guard.ask_for_verdict()
@@ -55,7 +53,7 @@ def _own_fault() -> Finding | None:
     return setup_faults.of_rank(view.Rank(guard.recorder.identity, guard.status))
 
 
-@safely
+@ESSENTIAL
 def _after_failure(error: Exception) -> Finding | None:
     rendezvous = guard.status.rendezvous
     if rendezvous is None or guard.recorder is None:
@@ -63,18 +61,17 @@ def _after_failure(error: Exception) -> Finding | None:
     owner = None
     if "already in use" in str(error).lower():
         owner = sockets.describe_listener(launcher.as_number(rendezvous.values.get("port"), 0))
-    changes = {"failure": exceptions.describe_alone(error), "port_owner": owner}
-    guard.status.rendezvous = facts.Rendezvous(**{**vars(rendezvous), **changes})
-    guard.publish_status()
+    failure = exceptions.describe_alone(error)
+    guard.update(rendezvous=dataclasses.replace(rendezvous, failure=failure, port_owner=owner))
     # The script may catch this and try again, so it is reported only if the process ends of it.
-    return guard.verdict or _own_fault()
+    return guard.attempt.status.verdict or _own_fault()
 
 
-@safely
-def after_setup() -> None:
-    """Also adopts a group that was set up before the guard was installed."""
+@ESSENTIAL
+def after_setup(is_older_than_guard: bool = False) -> None:
+    """Record that the default group is ready, also one whose set-up the guard did not see."""
     c10d, recorder = torch_compat.c10d(), guard.recorder
-    if str(c10d.get_backend()) in groups.PRETEND_BACKENDS:
+    if str(c10d.get_backend()) in torch_compat.PRETEND_BACKENDS:
         return
     place = {"rank": c10d.get_rank(), "world_size": c10d.get_world_size()}
     known = recorder and guard.status.phase == facts.SETUP and vars(recorder.identity)
@@ -83,17 +80,15 @@ def after_setup() -> None:
         rendezvous = launcher.describe({"backend": c10d.get_backend(), "store": store, **place})
         attempts.open_record(rendezvous)
         guard.status.rendezvous = guard.status.rendezvous or rendezvous
-    guard.status.phase = facts.READY
     guard.generation += 1
-    guard.publish_status()
+    events.group_ready.emit(is_older_than_guard)
+    guard.update(phase=facts.READY)
     stack_publisher.withdraw()
-    groups.adopt_known_groups()
-    functional.install()
 
 
-def _wrap_setup(original: Any) -> Any:
+def wrap_setup(original: Function) -> Function:
     def init_process_group(*args: Any, **kwargs: Any) -> Any:
-        if not _before_setup(original, args, kwargs):
+        if not _before_setup(by_name(original, args, kwargs), bool(args or kwargs)):
             return original(*args, **kwargs)
         try:
             result = original(*args, **kwargs)
@@ -108,8 +103,8 @@ def _wrap_setup(original: Any) -> Any:
     return init_process_group
 
 
-@safely
-def _before_leaving(group: Any = None) -> bool:
+@ESSENTIAL
+def _before_leaving(group: object = None) -> bool:
     is_default = group is None or group is torch_compat.distributed().group.WORLD
     if not is_default or guard.recorder is None or guard.status.phase != facts.READY:
         return False
@@ -117,9 +112,8 @@ def _before_leaving(group: Any = None) -> bool:
     is_real = error is not None and not isinstance(error, exceptions.CONTROL_FLOW)
     handling = exceptions.describe(error) if error and is_real else None
     leaving = facts.Exit(time.monotonic(), None, callsites.here(), handling)
-    training.current().finish(is_clean=not is_real)
-    guard.status.leaving = exits.under_way() or leaving
-    guard.publish_status()
+    events.training_ends.emit(not is_real)
+    guard.update(leaving=exits.under_way() or leaving)
     verdict = guard.ask_for_verdict()
     is_recovering = error is not None or guard.status.failure is not None
     if verdict is not None and not is_recovering and threading.main_thread().is_alive():
@@ -127,39 +121,20 @@ def _before_leaving(group: Any = None) -> bool:
     return True
 
 
-@safely
-def _after_leaving() -> None:
-    guard.status.phase = facts.LEFT
-    guard.publish_status()
-
-
-def _wrap_leaving(original: Any) -> Any:
+def wrap_leaving(original: Function) -> Function:
     def destroy_process_group(*args: Any, **kwargs: Any) -> Any:
         leaves = _before_leaving(*args[:1], **{k: v for k, v in kwargs.items() if k == "group"})
         result = original(*args, **kwargs)
         if leaves:
-            _after_leaving()
+            ESSENTIAL(guard.update)(phase=facts.LEFT)
         return result
 
     return destroy_process_group
 
 
-def _wrap_shrink(original: Any) -> Any:
-    """Shrinking the default group destroys it, and installs another without a set-up."""
-
-    def shrink_group(*args: Any, **kwargs: Any) -> Any:
-        group = original(*args, **kwargs)
-        if group is torch_compat.distributed().group.WORLD:
-            group_names.start_over()
-            after_setup()
-        else:
-            groups.note_derived(group)
-        return group
-
-    return shrink_group
-
-
-def install() -> None:
-    patch_everywhere(torch_compat.c10d(), "shrink_group", _wrap_shrink)
-    patch_everywhere(torch_compat.c10d(), "init_process_group", _wrap_setup)
-    patch_everywhere(torch_compat.c10d(), "destroy_process_group", _wrap_leaving)
+def after_shrink(group: object, *_: object, **__: object) -> None:
+    """Begin a new attempt if the default group was shrunk, since that replaces it."""
+    if group is torch_compat.distributed().group.WORLD:
+        after_setup()
+    else:
+        events.group_shrunk.emit(group)

@@ -34,7 +34,7 @@ class _Publisher:
                 self._publish(list(frames.walk(threads.main_frame())))
 
     def _publish(self, stack: list[frames.RawFrame]) -> None:
-        probe = stack_files.PublishedStack(
+        published = stack_files.PublishedStack(
             self.process,
             self.name,
             self.parent,
@@ -46,19 +46,20 @@ class _Publisher:
         )
         with self.lock:
             if not self.stopping.is_set():
-                stack_files.publish(self.prefix, probe)
+                stack_files.publish(self.prefix, published)
 
 
-_publishers: dict[int, _Publisher] = {}  # by pid, since a fork copies this
+class _Running:
+    publisher: _Publisher | None = None
 
 
 def is_worker() -> bool:
-    publisher = _publishers.get(os.getpid())
+    publisher = guard.process.part(_Running).publisher
     return publisher is not None and publisher.parent is not None
 
 
 def withdraw() -> None:
-    publisher = _publishers.get(os.getpid())
+    publisher = guard.process.part(_Running).publisher
     if publisher is not None:
         with publisher.lock:
             publisher.stopping.set()
@@ -67,17 +68,18 @@ def withdraw() -> None:
 
 @_STACKS
 def publish_starting_rank() -> None:
-    if guard.recorder is None and os.getpid() not in _publishers and launcher.is_launched_rank():
+    running = guard.process.part(_Running)
+    if guard.recorder is None and running.publisher is None and launcher.is_launched_rank():
         with contextlib.suppress(OSError):
             rank = launcher.as_number(os.environ[launcher.rank_variable()], -1)
-            _publishers[os.getpid()] = _Publisher("starting", rank=rank)
+            running.publisher = _Publisher("starting", rank=rank)
 
 
 @_STACKS
-def publish_worker(*_: Any, **__: Any) -> None:
+def publish_worker() -> None:
     import multiprocessing
 
     withdraw()
     parent = getattr(multiprocessing.parent_process(), "pid", None) or os.getppid()
     with contextlib.suppress(OSError):
-        _publishers[os.getpid()] = _Publisher("DataLoader worker", processes.identify(parent))
+        guard.process.part(_Running).publisher = _Publisher("DataLoader worker", processes.identify(parent))

@@ -10,41 +10,20 @@ from types import FrameType
 from typing import Any
 
 from ddpguard._capture.core import exceptions
+from ddpguard._capture.core.monitor_link import CALLBACK_THREAD
 from ddpguard._linux import background
 from ddpguard._model import facts
 from ddpguard._model.secrets import mask
 from ddpguard._record import frames
 
-CALLBACK_THREAD = "ddpguard-callbacks"
 _MOST_THREADS = 6
 # Their background threads only log, load or feed.
-_HARMLESS = frozenset(
-    [
-        "torch",
-        "tqdm",
-        "tensorboard",
-        "tensorboardX",
-        "wandb",
-        "mlflow",
-        "sentry_sdk",
-        "rich",
-        "loguru",
-        "psutil",
-        "debugpy",
-        "ipykernel",
-        "IPython",
-        "zmq",
-        "tornado",
-        "traitlets",
-        "coverage",
-        "pytest_timeout",
-        "filelock",
-        "lightning",
-        "pytorch_lightning",
-        "lightning_fabric",
-        "huggingface_hub",
-    ]
-) | {frames.STDLIB, frames.OWN}
+_HARMLESS = {
+    *("torch", "lightning", "pytorch_lightning", "lightning_fabric", "huggingface_hub", "filelock"),
+    *("tqdm", "rich", "loguru", "tensorboard", "tensorboardX", "wandb", "mlflow", "sentry_sdk"),
+    *("debugpy", "ipykernel", "IPython", "zmq", "tornado", "traitlets"),
+    *("coverage", "pytest_timeout", "psutil", frames.STDLIB, frames.OWN),
+}
 _RUNS_CALLBACKS = ("/asyncio/", "/socketserver.py", "/sched.py")
 
 

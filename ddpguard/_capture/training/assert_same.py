@@ -59,7 +59,7 @@ def _parameters(module: Any) -> list[tuple[str, Any]]:
 
 
 def _leaves(value: Any) -> Iterator[tuple[str, Any]]:
-    """A module stands for its parameters."""
+    """Yield each leaf with its path. A module stands for its parameters."""
     module = torch_compat.torch().nn.Module
     for path, leaf in nesting.leaves(value, "", _MOST_VISITS):
         parts = nesting.tried(_parameters, leaf) if issubclass(type(leaf), module) else None
@@ -68,7 +68,7 @@ def _leaves(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _measure(leaf: Any) -> tuple[str, Any]:
-    """A text, and for a tensor also its digest and mean, still on its device."""
+    """Return a text, and for a tensor also its digest and mean, still on its device."""
     torch = torch_compat.torch()
     if not issubclass(type(leaf), torch.Tensor):
         return _spell(leaf), None
@@ -84,7 +84,7 @@ def _measure(leaf: Any) -> tuple[str, Any]:
 def _spell_all(
     reads: DeviceReads, value: Any, receive: Callable[[list[tuple[str, str]]], None]
 ) -> None:
-    """Gives `receive` the path and the text of each leaf."""
+    """Give `receive` the path and the text of each leaf."""
     texts: list[tuple[str, str]] = []
     numbers: dict[int, Any] = {}
     for path, leaf in _leaves(value):
@@ -111,7 +111,7 @@ def _spell_all(
 
 
 def _masked(name: str, leaves: list[tuple[str, str]]) -> dict[str, str]:
-    """Gives the texts by path. Digests are made from these, since a CRC can be undone."""
+    """Return the texts by path. Digests are made from these, since a CRC can be undone."""
     texts: dict[str, str] = {}
     alike: dict[str, list[str]] = {}
     before = ""
@@ -135,13 +135,14 @@ class AssertedValues:
         self._reads, self._on_change = reads, on_change
         self._kept: dict[str, History[AssertedValue]] = {}
         self._counts: dict[str, int] = {}
+        self.is_full = False  # set once the script has been told
 
     @property
     def all(self) -> tuple[AssertedValue, ...]:
         return tuple(claim for kept in list(self._kept.values()) for claim in kept.items)
 
     def add(self, name: str, value: Any, step: int) -> bool:
-        """False if there is no room for another name."""
+        """Record a value. Return False if there is no room for another name."""
         site = dataclasses.replace(here := callsites.here(), frames=here.frames[:1])
         # By line too, so that a call on some ranks only cannot shift the others.
         line = "".join(f" {os.path.basename(f.file)}:{f.line}" for f in site.frames)

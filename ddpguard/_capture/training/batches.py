@@ -1,4 +1,4 @@
-"""Fingerprints of what goes into a model."""
+"""Takes fingerprints of what goes into a model."""
 
 from __future__ import annotations
 

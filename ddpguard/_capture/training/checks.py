@@ -1,4 +1,4 @@
-"""The checks of training. A fault turns off the one in which it happens."""
+"""Names the checks of training. A fault turns off the one in which it happens."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ SAMPLERS = Check("the check of samplers")
 TIMING = Check("the timing of steps", _stop_timing)
 SETTINGS = Check("the comparison of optimizer settings")
 LOADS = Check("the record of checkpoint loads")
-CLAIMS = Check("assert_same")
+ASSERT_SAME = Check("assert_same")
 
 
 def off() -> tuple[str, ...]:

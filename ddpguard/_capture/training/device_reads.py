@@ -9,7 +9,6 @@ import time
 from typing import Any, Callable
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.comms import completion
 from ddpguard._capture.core.failsafe import Check
 
 _MOST_PENDING = 4096
@@ -32,7 +31,7 @@ class DeviceReads:
         return view
 
     def read(self, tensor: Any, receive: Callable[[Any], None]) -> None:
-        """`receive` gets `tensor.tolist()`: at once from the CPU, else later and in any thread."""
+        """Give `receive` the `tolist()`: at once from the CPU, else later and in any thread."""
         if not tensor.is_cuda:
             receive(tensor.tolist())
             return
@@ -40,11 +39,9 @@ class DeviceReads:
         self.when_reached(tensor.device.index, lambda: receive(copy.tolist()))
 
     def when_reached(self, device: int, act: Callable[[], None]) -> None:
-        """Once the device has done all that its current stream holds now."""
-        cuda = torch_compat.torch().cuda
+        """Call `act` once the device has done all that its current stream holds now."""
         if len(self._pending) < _MOST_PENDING:
-            event = cuda.Event()
-            event.record(cuda.current_stream(device))
+            event = torch_compat.record_event(device)
             self._pending.append((device, event, self._check(act) if self._check else act))
         elif not self._may_drop:
             raise OverflowError(f"over {_MOST_PENDING} readings are waiting for the GPU")
@@ -53,7 +50,7 @@ class DeviceReads:
         with self._polling:
             while self._pending:
                 device, event, act = self._pending[0]
-                completion.prepare_polling(device)
+                torch_compat.prepare_polling(device)
                 try:
                     if not event.query():
                         return

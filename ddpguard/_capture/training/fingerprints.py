@@ -26,7 +26,7 @@ def spread(tensor: Any, most: int = ELEMENTS) -> Any:
 
 
 def _project(tensors: Sequence[Any], with_sums: bool) -> Any:
-    """A row for each tensor. In float64, so that the order of summation does not show."""
+    """Return a row for each tensor, in float64, so that the order of summation does not show."""
     torch = torch_compat.torch()
     views = [spread(tensor) for tensor in tensors]
     width = -(-max(view.numel() for view in views) // _SUMS) * _SUMS
@@ -41,7 +41,7 @@ def _project(tensors: Sequence[Any], with_sums: bool) -> Any:
 
 
 def _fingerprint(projection: float, squares: float) -> float:
-    """It moves by about as much as the tensor does, relative to its size."""
+    """Return a number that moves about as much as the tensor does, relative to its size."""
     if not math.isfinite(squares):
         return math.nan
     norm = math.sqrt(max(0.0, squares)) + _NOISE_FLOOR
@@ -107,7 +107,7 @@ def _take(
 
 
 def exact_digest(tensor: Any) -> Any:
-    """An int64 scalar that depends on every byte and its place."""
+    """Return an int64 scalar that depends on every byte and its place."""
     torch = torch_compat.torch()
     data = tensor.new_empty(tensor.shape).copy_(tensor).view(-1).view(torch.uint8)
     digest = torch.zeros((), dtype=torch.int64, device=data.device)

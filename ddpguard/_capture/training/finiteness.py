@@ -1,4 +1,4 @@
-"""A flag on every backward pass: was its loss finite, and if not, were its inputs?"""
+"""Checks on every backward pass whether the loss is finite, and if not, whether its inputs are."""
 
 from __future__ import annotations
 
@@ -75,5 +75,5 @@ class Losses:
                 self._on_bad()
 
     def forget_before(self, update: int) -> None:
-        """The weights were finite at `update`, so earlier losses did no harm."""
+        """Forget earlier bad losses, which did no harm if the weights are finite at `update`."""
         self.bad = tuple(bad for bad in self.bad if bad.update >= update)

@@ -1,4 +1,4 @@
-"""When to look, and which samples to keep. Both go by counts, so all ranks choose alike."""
+"""Decides when to sample and which samples to keep, by counts, so all ranks choose alike."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ def is_due(count: int) -> bool:
 
 
 class History(Generic[T]):
-    """The first items, the latest few, and of those between the ones with the roundest numbers.
+    """Keeps the first items, the latest few, and between them those with the roundest numbers.
 
-    Ranks are looked at at different moments, so the latest alone might not overlap.
+    Ranks are read at different moments, so the latest alone might not overlap.
     """
 
     def __init__(self, recent: int, older: int, first: int = 1) -> None:

@@ -1,48 +1,82 @@
-"""Where the checks of training meet torch. None of these hooks is inside a compiled graph."""
+"""Feeds the checks of training from torch's hooks. None of these is inside a compiled graph."""
 
 from __future__ import annotations
 
-import sys
+import contextlib
 from threading import get_ident
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any, ContextManager, Iterator
 
-from ddpguard._capture import torch_compat
-from ddpguard._capture.comms import ddp
 from ddpguard._capture.core import callsites
-from ddpguard._capture.core.patching import before, patch
-from ddpguard._capture.core.state import guard, warn
-from ddpguard._capture.training import checks, state, unowned
-from ddpguard._capture.training.optimizers import optimizers
+from ddpguard._capture.core.ddp_state import DdpState, DdpStates
+from ddpguard._capture.core.events import BackwardPass
+from ddpguard._capture.core.patching import Function
+from ddpguard._capture.core.state import guard
+from ddpguard._capture.training import checks, modes, unowned
+from ddpguard._capture.training.optimizers import Optimizers
+from ddpguard._capture.training.state import TrainingState
+from ddpguard._linux.stdio import warn
 from ddpguard._model.training import Load
 
+if TYPE_CHECKING:
+    from torch.nn import Module
+    from torch.optim import Optimizer
+    from torch.utils.data import DistributedSampler
 
-def _before_forward(ddp_state: ddp.DdpState) -> None:
+
+def _state() -> TrainingState:
+    return guard.attempt.part(TrainingState)
+
+
+@checks.MODELS
+def on_ddp_created(ddp_state: DdpState) -> None:
+    _state().model_of(ddp_state)
+
+
+def on_forward(ddp_state: DdpState) -> None:
     if not _note_forward(ddp_state):
         ddp_state.inputs = None  # no check will let go of them
 
 
 @checks.MODELS
-def _note_forward(ddp_state: ddp.DdpState) -> bool:
-    known = state.current()
-    model = known.model_of(ddp_state)
+def _note_forward(ddp_state: DdpState) -> bool:
+    state = _state()
+    model = state.model_of(ddp_state)
     if model is not None:
         model.before_forward()
-    known.time_forward()
+    state.time_forward()
     return model is not None
 
 
+def on_backward(backward: BackwardPass) -> None:
+    state = _state()
+    if state.samplers.open:
+        backward.on_end.append(state.follow_samplers)
+    if state.models:
+        _watch_models(state, backward)
+
+
 @checks.MODELS
-def _note_wrapper(ddp_state: ddp.DdpState) -> None:
-    state.current().model_of(ddp_state)
+def _watch_models(state: TrainingState, backward: BackwardPass) -> None:
+    hiding: ContextManager[None] = modes.Unobserved() if modes.may_be_active() else contextlib.nullcontext()
+    with hiding:
+        models = [model for model in state.models.values() if model.before_backward()]
+    roots = backward.roots
+    if models:
+        backward.on_end.append(lambda: state.after_backward(models, roots, hiding))
 
 
-@checks.CLAIMS
-def claim(values: dict[str, Any]) -> None:
-    step = guard.recorder.step if guard.recorder else 0
+def on_end(is_clean: bool) -> None:
+    _state().finish(is_clean)
+
+
+@checks.ASSERT_SAME
+def record_values(values: dict[str, object]) -> None:
+    """Record the arguments of `assert_same`."""
+    step, asserted = guard.recorder.step if guard.recorder else 0, _state().asserted
     for name, value in values.items():
-        if not state.current().claims.add(name, value, step) and not _refused:
-            _refused.append(name)
+        if not asserted.add(name, value, step) and not asserted.is_full:
+            asserted.is_full = True
             reason = (
                 f"assert_same has no room for more names and lines; {name[:60]!r} is not checked, "
                 "nor any new one after it"
@@ -51,81 +85,55 @@ def claim(values: dict[str, Any]) -> None:
             warn(reason)
 
 
-_refused: list[str] = []
-
-
 @checks.OPTIMIZERS
-def _before_new_parameters(optimizer: Any, *_: Any, **__: Any) -> None:
-    optimizers.add(optimizer)
+def before_new_parameters(optimizer: Optimizer, *_: object, **__: object) -> None:
+    guard.has_optimizer = True
+    guard.process.part(Optimizers).add(optimizer)
 
 
 def _note_load(what: str) -> None:
     if guard.recorder is not None:
-        known = state.current()
-        step = max([guard.recorder.step, *(model.step for model in known.models.values())])
-        known.note_load(Load(what, step, callsites.here()))
+        state = _state()
+        step = max([guard.recorder.step, *(model.step for model in state.models.values())])
+        state.note_load(Load(what, step, callsites.here()))
 
 
 @checks.LOADS
-def _before_model_load(module: Any, *_: Any, **__: Any) -> None:
-    """Before there is a wrapper it does not count, since DDP then copies rank 0's weights."""
-    owned = {id(p()) for ddp_state in list(ddp.ddp_states.values()) for p in ddp_state.parameters}
-    owned.discard(id(None))
+def before_model_load(module: Module, *_: object, **__: object) -> None:
+    """Record a load into a module that DDP owns. Before that, DDP copies rank 0's weights."""
+    ddp_states = list(guard.process.part(DdpStates).values())
+    owned = {id(p()) for ddp_state in ddp_states for p in ddp_state.parameters} - {id(None)}
     if owned and any(id(parameter) in owned for _, parameter in unowned.parameters_in(module)):
         _note_load("model")
 
 
 @checks.LOADS
-def _before_optimizer_load(*_: Any, **__: Any) -> None:
+def before_optimizer_load(*_: object, **__: object) -> None:
     _note_load("optimizer")
 
 
 @checks.SAMPLERS
-def _after_shuffle(sampler: Any, indices: Any) -> None:
+def after_shuffle(indices: Iterator[int], sampler: DistributedSampler[object]) -> None:
     if guard.recorder is not None:
-        state.current().samplers.begin(sampler, indices, guard.recorder.step + 1)
-
-
-def _wrap_shuffle(original: Any) -> Any:
-    def shuffle(self: Any) -> Any:
-        indices = original(self)
-        _after_shuffle(self, indices)
-        return indices
-
-    return shuffle
+        _state().samplers.begin(sampler, indices, guard.recorder.step + 1)
 
 
 @checks.MODELS
 def _after_fetch(seconds: float) -> None:
-    known = state.current()
-    if known.stopwatch is not None:
-        known.stopwatch.loading += seconds
-    for model in known.models.values():
+    state = _state()
+    if state.stopwatch is not None:
+        state.stopwatch.loading += seconds
+    for model in state.models.values():
         if model.ddp_state.inputs is not None or model.sampled is not None:
             model.between_steps()
 
 
-def _wrap_fetch(original: Any) -> Any:
-    def fetch(self: Any) -> Any:
-        recorder = guard.recorder
-        if recorder is None:
-            return original(self)
-        began = monotonic()
+def wrap_fetch(original: Function) -> Function:
+    def fetch(self: object) -> Any:
+        recorder, began = guard.recorder, monotonic()
         batch = original(self)
-        if get_ident() in recorder.main_threads:
+        if recorder is not None and get_ident() in recorder.main_threads:
             _after_fetch(monotonic() - began)
         return batch
 
     return fetch
-
-
-def install() -> None:
-    torch = torch_compat.torch()
-    ddp.on_new.append(_note_wrapper)
-    ddp.on_forward.append(_before_forward)
-    patch(torch.optim.Optimizer, "add_param_group", before(_before_new_parameters))
-    patch(torch.optim.Optimizer, "load_state_dict", before(_before_optimizer_load))
-    patch(torch.nn.Module, "load_state_dict", before(_before_model_load))
-    patch(torch.utils.data.distributed.DistributedSampler, "__iter__", _wrap_shuffle)
-    module, iterator = torch_compat.LOADER_ITERATOR
-    patch(getattr(sys.modules[module], iterator), "__next__", _wrap_fetch)

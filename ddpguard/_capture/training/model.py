@@ -1,4 +1,4 @@
-"""Follows one DDP wrapper from pass to pass, and decides when to look at it.
+"""Follows one DDP wrapper from pass to pass, and decides when to sample it.
 
 The clock is the number of gradient reductions, on which replicas agree whatever else they do.
 """
@@ -11,7 +11,7 @@ import weakref
 from typing import Any, Callable
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.comms.ddp import DdpState
+from ddpguard._capture.core.ddp_state import DdpState
 from ddpguard._capture.core.state import guard
 from ddpguard._capture.torch_compat import gradient_version
 from ddpguard._capture.training import batches, checks, fingerprints, history, optimizers, unowned
@@ -26,7 +26,7 @@ _LONG_ALONE, _MOST_UNOWNED_SETS = 16, 3
 _SMALL, _PROBED = 1 << 16, 64  # elements
 
 
-class Model:
+class TrackedModel:
     def __init__(
         self, ddp_state: DdpState, key: str, reads: DeviceReads, on_change: Callable[[bool], None]
     ) -> None:
@@ -35,10 +35,10 @@ class Model:
         self.optimizers: list[weakref.ref[Any]] = []
         self.step = self.reductions = 0
         self._reads, self._on_change = reads, on_change
-        record = Weights(key, ddp_state.state.rank_ranges)
-        self._track = WeightHistory(reads.under(checks.WEIGHTS), record, ddp_state.names, on_change)
+        record = Weights(key, ddp_state.group.rank_ranges)
+        self._history = WeightHistory(reads.under(checks.WEIGHTS), record, ddp_state.names, on_change)
         self._losses = Losses(reads.under(checks.LOSSES), self._suspect)
-        self._track.on_finite = self._losses.forget_before
+        self._history.on_finite = self._losses.forget_before
         self._unowned: dict[str, unowned.Unowned] = {}
         self._batches: history.History[Sample] = history.History(recent=6, older=4, first=8)
         self._before: object = None
@@ -55,19 +55,19 @@ class Model:
         self._is_deferred = self._is_shared_by_hand = self._follows_exchange = False
 
     def _gradients(self) -> object:
-        """Changes whenever they do. The first parameter stands for all, or else the last."""
+        """Return a value that changes with the first parameter's gradient, or else the last's."""
         first, last = self.parameters[0](), self.parameters[-1]()
         if first is None or last is None:
             return None
         return gradient_version(first) or gradient_version(last)
 
     def _calls(self) -> int:
-        stream = self.ddp_state.stream
-        return stream.position if stream else 0
+        cursor = self.ddp_state.cursor
+        return cursor.position if cursor else 0
 
     @property
     def is_followed(self) -> bool:
-        """A wrapper that was dropped before it was ever used leaves its module training alone."""
+        """Return whether the wrapper lives, or was dropped unused and its module trains alone."""
         is_dropped = not self.ddp_state.reductions and self.parameters[0]() is not None
         return is_dropped or self.ddp_state.ddp() is not None
 
@@ -85,7 +85,7 @@ class Model:
                 self._random_state = batches.random_state(self.ddp_state.device)
 
     def before_backward(self) -> bool:
-        """Whether to look at this pass."""
+        """Return whether this pass is to be checked."""
         ddp_state = self.ddp_state
         if ddp_state.ddp() is None and not self.is_followed:
             return False
@@ -102,7 +102,7 @@ class Model:
         return True
 
     def after_backward(self, roots: Any) -> bool:
-        """Whether it ends in a reduction."""
+        """Take the samples that are due, and return whether the pass ended in a reduction."""
         ddp_state, before = self.ddp_state, self._before
         is_reduced = ddp_state.reductions != self.reductions
         gradients = self._gradients()
@@ -124,7 +124,7 @@ class Model:
         is_counted = is_reduced or recorder.adapter_counts
         self.step = recorder.step + (0 if is_counted else self._alone + 1)
         self._note_loss(roots, inputs)
-        self._look(inputs, roots, is_reduced, begins_update)
+        self._take_samples(inputs, roots, is_reduced, begins_update)
         self._random_state = None
         return is_reduced
 
@@ -143,7 +143,7 @@ class Model:
         self._unsynced += self._open == "unsynced"
 
     def _due(self, is_reduced: bool, begins_update: bool) -> int | None:
-        """If a sample is due, its count of updates since the last reduction."""
+        """Return a due sample's count of updates since the last reduction, or None."""
         was_deferred, self._is_deferred = self._is_deferred, False
         if is_reduced and (was_deferred or self._must_sample):
             return 0
@@ -162,7 +162,7 @@ class Model:
                 return self._alone
         return -1 if was_deferred else None
 
-    def _look(
+    def _take_samples(
         self, inputs: batches.Inputs | None, roots: Any, is_reduced: bool, begins_update: bool
     ) -> None:
         alone = self._due(is_reduced, begins_update)
@@ -183,16 +183,16 @@ class Model:
 
     @checks.WEIGHTS
     def _take_probe(self) -> None:
-        """Any pass may be the last, and later changes, such as copying in an average, are fine."""
+        """Copy a few weights after every pass, since any pass may be the last."""
         self._probe, self._probed_at = torch_compat.torch().cat(self._probed), self.reductions
 
     @checks.WEIGHTS
     def _check_finite(self) -> None:
         with Unobserved():
-            self._track.check_finite(self._tensors(), self.step, self._update)
+            self._history.check_finite(self._tensors(), self.step, self._update)
 
     def _choose_probed(self, tensors: list[Any]) -> None:
-        """Small ones, since a view keeps its tensor's memory if the script replaces that."""
+        """Choose small tensors, since a view keeps the memory of one that the script replaces."""
         readable = filter(torch_compat.is_readable, tensors)
         small = [t for t in readable if t.numel() <= _SMALL and _has_small_storage(t)]
         alike = [t for t in small if (t.device, t.dtype) == (small[0].device, small[0].dtype)]
@@ -200,7 +200,7 @@ class Model:
         self._probed = [fingerprints.spread(t.detach(), _PROBED) for t in dense[:1] + dense[-1:]]
 
     def _suspect(self) -> None:
-        self._is_suspect = self._track.record.spoilt is None
+        self._is_suspect = self._history.record.spoilt is None
         self._on_change(False)
 
     def _tensors(self) -> list[Any]:
@@ -216,7 +216,7 @@ class Model:
         owned = self._tensors()
         self._choose_probed(owned)
         self.sampled = dataclasses.replace(moment, settings=self._settings() or "")
-        self._track.sample(owned, self.sampled, self._update)
+        self._history.sample(owned, self.sampled, self._update)
 
     @checks.UNOWNED
     def _sample_unowned(self, moment: Sample) -> None:
@@ -224,7 +224,7 @@ class Model:
         self._unowned = {k: u for k, u in self._unowned.items() if u.is_lasting or k in living}
         for each in self._unowned.values():
             if (optimizer := each.optimizer()) is not None:
-                each.track.sample(each.tensors(optimizer, self._update), moment, self._update)
+                each.weights.sample(each.tensors(optimizer, self._update), moment, self._update)
 
     @checks.BATCHES
     def _sample_batch(self, inputs: batches.Inputs | None, roots: Any, moment: Sample) -> None:
@@ -237,7 +237,7 @@ class Model:
         batches.take(self._reads.under(checks.BATCHES), inputs, loss, moment, keep)
 
     def between_steps(self) -> None:
-        """Weights that were shifted for the sampled pass, as by weight noise, may be back now."""
+        """Sample again, since weights that noise shifted for the sampled pass may be back now."""
         if not torch_compat.torch().is_grad_enabled():
             self.ddp_state.inputs = None  # no backward pass is coming for them
             return
@@ -248,10 +248,10 @@ class Model:
     @checks.WEIGHTS
     def _sample_at_rest(self, moment: Sample) -> None:
         with Unobserved():
-            self._track.sample_at_rest(self._tensors(), moment)
+            self._history.sample_at_rest(self._tensors(), moment)
 
     def watch_unowned(self, optimizer: Any, parameters: list[Any], is_lasting: bool) -> None:
-        """Their first sample is taken in this pass, before the optimizer can have changed them."""
+        """Begin to sample these parameters in this pass, before the optimizer can change them."""
         key = f"{self.key}|{len(parameters)}|{sum(p.numel() for p in parameters)}"
         if key in self._unowned:
             return
@@ -261,10 +261,10 @@ class Model:
                 "optimizers of a model only"
             )
             return
-        record = Weights(key, self.ddp_state.state.rank_ranges, owned=False)
+        record = Weights(key, self.ddp_state.group.rank_ranges, owned=False)
         names = unowned.name(parameters, getattr(self.ddp_state.ddp(), "module", None), optimizer)
-        track = WeightHistory(self._reads.under(checks.UNOWNED), record, names, self._on_change)
-        new = unowned.Unowned(track, optimizer, parameters, self._update, is_lasting)
+        weights = WeightHistory(self._reads.under(checks.UNOWNED), record, names, self._on_change)
+        new = unowned.Unowned(weights, optimizer, parameters, self._update, is_lasting)
         self._unowned = {**self._unowned, key: new}
         self._must_sample = True
 
@@ -281,25 +281,25 @@ class Model:
         moment = Sample(self.reductions, self._alone, self.step, settings=self._settings() or "")
         if self._probe is not None:
             probed = dataclasses.replace(moment, reductions=self._probed_at)
-            self._track.sample_last(self._probe, probed)
+            self._history.sample_last(self._probe, probed)
         if all(parameter() is not None for parameter in self.parameters):
-            self._track.sample_final(self._tensors(), moment, self._update + 1)
+            self._history.sample_final(self._tensors(), moment, self._update + 1)
 
     def weights(self) -> list[Weights]:
         owned = dataclasses.replace(
-            self._track.record,
+            self._history.record,
             bypassed=self._bypassed,
             unsynced=self._unsynced,
             shared_by_hand=self._is_shared_by_hand,
         )
-        return [owned, *(each.track.record for each in self._unowned.values() if each.is_lasting)]
+        return [owned, *(each.weights.record for each in self._unowned.values() if each.is_lasting)]
 
-    def feed(self) -> BatchSamples:
+    def batch_samples(self) -> BatchSamples:
         return BatchSamples(self.key, self._batches.items, self._losses.bad, self._has_joined)
 
 
 def _has_small_storage(tensor: Any) -> bool:
-    """Whether it is neither a part of a large flat buffer, nor freed."""
+    """Return whether it is neither a part of a large flat buffer, nor freed."""
     if hasattr(tensor, "untyped_storage"):
         elements = tensor.untyped_storage().nbytes() // tensor.element_size()
     else:

@@ -17,7 +17,7 @@ def _queries() -> list[Callable[[], object]]:
 
 
 def may_be_active() -> bool:
-    """Whether a mode may be on. To ask is far quicker than to enter `Unobserved`."""
+    """Return whether a mode may be on. To ask is far quicker than to enter `Unobserved`."""
     functions, dispatch, autocast = _queries()
     return bool(functions() or dispatch() or autocast())
 

@@ -11,7 +11,7 @@ import types
 from typing import Any, Callable, Iterator, TypeVar
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.core.state import came_from_signal_handler
+from ddpguard._capture.core.exceptions import came_from_signal_handler
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ _NO_CONTAINERS = (
 
 
 def tried(read: Callable[[Any], T], value: Any) -> T | None:
-    """Gives `read(value)`, or None if the value's own code raises."""
+    """Return `read(value)`, or None if the value's own code raises."""
     try:
         return read(value)
     except BaseException as error:
@@ -38,12 +38,12 @@ def tried(read: Callable[[Any], T], value: Any) -> T | None:
 
 
 def type_name(value: Any) -> str:
-    """Gives what stands for a value that cannot be read. It asks no metaclass."""
+    """Return what stands for a value that cannot be read. It asks no metaclass."""
     return str(vars(type)["__name__"].__get__(type(value)))
 
 
 def _of_class(kind: type, name: str) -> Any:
-    """Gives a class's attribute as it is stored, so that no descriptor runs."""
+    """Return a class's attribute as it is stored, so that no descriptor runs."""
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
 
 
@@ -59,7 +59,7 @@ def _attributes(value: Any) -> dict[Any, Any]:
 
 
 def _field(value: Any, stored: dict[Any, Any], name: str) -> Any:
-    """Gives a dataclass's field. For a property that is `_name`, where it usually keeps it."""
+    """Return a dataclass's field. For a property that is `_name`, where it usually keeps it."""
     if name in stored:
         return stored[name]
     declared = _of_class(type(value), name)
@@ -69,7 +69,7 @@ def _field(value: Any, stored: dict[Any, Any], name: str) -> Any:
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]] | None:
-    """Gives what a container holds, or None for any other value.
+    """Return what a container holds, or None for any other value.
 
     Apart from a key's repr it runs none of the script's code, which might count or consume what
     is read.
@@ -95,7 +95,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]] | None:
 
 
 def leaves(value: Any, path: str, most_visits: int) -> list[tuple[str, Any]]:
-    """Each with its path, such as `batch['image']`."""
+    """Return the leaves, each with its path, such as `batch['image']`."""
     found, visits = [], 0
     unfinished: list[tuple[str, int, Iterator[tuple[str, Any]]]] = [("", 0, iter([(path, value)]))]
     while unfinished and visits < most_visits:

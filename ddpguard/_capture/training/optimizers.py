@@ -1,4 +1,4 @@
-"""The script's optimizers, and their settings."""
+"""Tracks the script's optimizers, and describes their settings."""
 
 from __future__ import annotations
 
@@ -30,9 +30,6 @@ class Optimizers:
         return [optimizer for known in self._known if (optimizer := known()) is not None]
 
 
-optimizers = Optimizers()
-
-
 def _groups(optimizer: Any) -> list[dict[Any, Any]]:
     """Return its parameter groups without running a property, also if it is half built."""
     groups = object.__getattribute__(optimizer, "__dict__").get("param_groups")
@@ -41,7 +38,7 @@ def _groups(optimizer: Any) -> list[dict[Any, Any]]:
 
 
 def _listed(group: dict[Any, Any], key: str) -> Any:
-    """Anything but a list may be an iterator, which is the script's to consume."""
+    """Return a list only, since an iterator is the script's to consume."""
     return group[key] if type(group.get(key)) in (list, tuple) else ()
 
 

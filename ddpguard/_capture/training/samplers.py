@@ -9,7 +9,8 @@ import weakref
 from typing import Any, Callable
 
 from ddpguard._capture.core import callsites
-from ddpguard._capture.core.state import guard, raise_if_meant_for_script
+from ddpguard._capture.core.failsafe import raise_if_meant_for_script
+from ddpguard._capture.core.state import guard
 from ddpguard._model.training import Epoch
 
 _MOST_OPEN, _FIRST_KEPT, _LATEST_KEPT = 8, 2, 4
@@ -25,26 +26,15 @@ class _Pass:
         shuffle = bool(sampler.shuffle)
         # Without shuffling, torch takes anything for these two.
         seed, epoch = (int(sampler.seed), int(sampler.epoch)) if shuffle else (0, 0)
-        length, ddp_states, rank = (
-            len(sampler.dataset),
-            int(sampler.num_replicas),
-            int(sampler.rank),
-        )
-        self.record = Epoch(
-            0, step, seed, epoch, length, ddp_states, rank, shuffle, callsites.here()
-        )
+        length, replicas, rank = len(sampler.dataset), int(sampler.num_replicas), int(sampler.rank)
+        self.record = Epoch(0, step, seed, epoch, length, replicas, rank, shuffle, callsites.here())
         self.left = operator.length_hint(indices)
         self.streak = self.idle = self.repeats = 0
         self.feeds = self.is_suspect = False
 
     def has_the_order_of(self, other: _Pass) -> bool:
-        ours, theirs = self.record, other.record
-        return ours.shuffle and (ours.seed, ours.epoch, ours.length, ours.rank) == (
-            theirs.seed,
-            theirs.epoch,
-            theirs.length,
-            theirs.rank,
-        )
+        order = operator.attrgetter("seed", "epoch", "length", "rank")
+        return self.record.shuffle and order(self.record) == order(other.record)
 
     def has_the_data_of(self, other: _Pass) -> bool:
         pairs = ((self.sampler(), other.sampler()), (self.dataset(), other.dataset()))
@@ -74,7 +64,7 @@ class Samplers:
         self.open = [*others, new][-_MOST_OPEN:]
 
     def start_over(self) -> None:
-        """A new model may rightly see the same order again."""
+        """Forget earlier epochs, since a new model may rightly see the same order again."""
         self._fed = []
 
     def after_backward(self) -> None:
@@ -104,7 +94,7 @@ class Samplers:
         self._on_change(False)
 
     def _judge(self, this: _Pass) -> None:
-        """Late, since an endless loader starts on the next pass before `set_epoch` is called."""
+        """Decide on a repeated order. An endless loader starts it before `set_epoch` is called."""
         this.is_suspect = False
         is_unchanged = getattr(this.sampler(), "epoch", this.record.epoch) == this.record.epoch
         if is_unchanged and self.repeated is None:

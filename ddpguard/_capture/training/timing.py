@@ -27,7 +27,7 @@ class Stopwatch:
     def __init__(
         self, recorder: Recorder, reads: DeviceReads, on_change: Callable[[bool], None]
     ) -> None:
-        self.paces: tuple[StepTiming, ...] = ()
+        self.timings: tuple[StepTiming, ...] = ()
         self.loading = 0.0
         self._recorder, self._reads, self._on_change = recorder, reads, on_change
         self._steps: list[tuple[float, float, float]] = []
@@ -43,7 +43,7 @@ class Stopwatch:
             self._between, self._ended_at = spent - self._recorder.waited - self.loading, None
 
     def after_reduction(self, reductions: int, step: int, device: int) -> None:
-        """`device` is the GPU on which the waits are to be timed, or -1 for the host."""
+        """End a step. `device` is the GPU on which waits are timed, or -1 for the host."""
         recorder, now = self._recorder, time.monotonic()
         if reductions == self._reductions + 1:  # or the sums are of several steps
             self._steps.append((recorder.waited, self.loading, self._between))
@@ -70,7 +70,7 @@ class Stopwatch:
 
         def add(waited: float, between: float) -> None:
             times = (round(seconds, 5) for seconds in (mean, waited, loading, between, starved))
-            self.paces = (*self.paces, StepTiming(reductions, count, step, *times))[-_KEPT:]
+            self.timings = (*self.timings, StepTiming(reductions, count, step, *times))[-_KEPT:]
             self._on_change(False)
 
         def add_from_events() -> None:

@@ -1,4 +1,4 @@
-"""Parameters that an optimizer trains, and that no DDP wrapper owns."""
+"""Finds and names parameters that an optimizer trains, and that no DDP wrapper owns."""
 
 from __future__ import annotations
 
@@ -22,17 +22,17 @@ def find(optimizer: Any, owned: Container[int]) -> list[Any]:
 
 
 class Unowned:
-    """An optimizer with no parameter of DDP's may fit an input, as an adversarial attack does."""
+    """Tracks them for one optimizer. A short-lived one may only fit an input, as an attack does."""
 
     def __init__(
         self,
-        track: WeightHistory,
+        weights: WeightHistory,
         optimizer: Any,
         parameters: list[Any],
         update: int,
         is_lasting: bool,
     ) -> None:
-        self.track, self.optimizer, self.is_lasting = track, weakref.ref(optimizer), is_lasting
+        self.weights, self.optimizer, self.is_lasting = weights, weakref.ref(optimizer), is_lasting
         self._chosen, self._born = [id(parameter) for parameter in parameters], update
 
     def tensors(self, optimizer: Any, update: int) -> list[Any]:

@@ -24,7 +24,7 @@ def with_fingerprints(sample: Sample, parts: list[float], sums: list[float]) -> 
 
 
 class WeightHistory:
-    """Readings arrive in any thread, so each of them replaces `record` whole."""
+    """Keeps samples. They arrive in any thread, so each of them replaces `record` whole."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class WeightHistory:
         return not fresh
 
     def _thinned(self) -> tuple[Sample, ...]:
-        """Only a few keep a fingerprint for each tensor, or their sums."""
+        """Return the samples, of which only a few keep a fingerprint for each tensor, or sums."""
         numbered = self._history.numbered
         round_ones = [number for number, _ in numbered if number % _ROUND == 0]
         detailed = {*round_ones[-_DETAILED_ROUND:], *(n for n, _ in numbered[-_DETAILED_LATEST:])}

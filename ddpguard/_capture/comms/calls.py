@@ -1,0 +1,105 @@
+"""Records the start of a call or of a wait, for every kind of hook. Nothing here blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from datetime import timedelta
+from types import FrameType
+from typing import TYPE_CHECKING, Iterable, Iterator, Sequence, Set
+
+from ddpguard._capture import torch_compat
+from ddpguard._capture.comms import queues
+from ddpguard._capture.core import events
+from ddpguard._capture.core.failsafe import CALLS, Check
+from ddpguard._capture.core.group_state import GroupState
+from ddpguard._capture.core.recorder import CallHandle, ChannelCursor, Encoded, Recorder
+from ddpguard._capture.core.state import guard
+from ddpguard._model import view
+
+if TYPE_CHECKING:
+    import torch
+
+_LINES = Check("the recording of each call's line")
+
+
+class _MutedThreads(Set[int]):
+    """The threads whose calls are not recorded just now."""
+
+
+def is_muted() -> bool:
+    return threading.get_ident() in guard.attempt.part(_MutedThreads)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Leave out the calls that this thread makes inside the context."""
+    threads = guard.attempt.part(_MutedThreads)
+    threads.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        threads.discard(threading.get_ident())
+
+
+@_LINES
+def _number(recorder: Recorder, frame: FrameType) -> int:
+    return recorder.sites.number(frame)
+
+
+def site_of(recorder: Recorder, frame: FrameType) -> int:
+    """Return the number of the call stack that ends in `frame`, or 0 if it is unknown."""
+    return _number(recorder, frame) or 0
+
+
+def begin(
+    group: GroupState,
+    cursor: ChannelCursor | None,
+    encoded: Encoded,
+    device: torch.device,
+    frame: FrameType,
+    flags: int = 0,
+    site: int = 0,
+    stream: int = 0,
+) -> CallHandle | None:
+    """Record a call on `device`. `frame` is that of its wrapper."""
+    if cursor is None:
+        return None
+    recorder, index = group.recorder, -1
+    if cursor.channel.queued and device.type == "cuda":  # `type` is slow
+        index = device.index if device.index is not None else -1
+        if index >= 0 and torch_compat.torch().cuda.is_initialized():
+            if torch_compat.is_capturing_graph():  # its replays will go unseen
+                guard.mark_incomplete(cursor.channel.channel_group)
+                return None
+            stream = queues.current_stream(index)
+        if not group.checked_device and index >= 0 and cursor.channel.backend == "nccl":
+            group.checked_device = True
+            events.device_used.emit(events.DeviceUse(index, "an NCCL call", group.name))
+    handle = recorder.begin(cursor, encoded, site or site_of(recorder, frame), stream, flags, id(frame))
+    handle.device, handle.stream = index, stream
+    if recorder.spans is not None:
+        queues.start_timing(handle)
+    return handle
+
+
+def timeout_flags(arguments: Iterable[object], is_zero_a_limit: bool = False) -> int:
+    """Return the flags for a wait with these arguments, one of which may be a timeout."""
+    limit = next((each for each in arguments if isinstance(each, (timedelta, float))), 0.0)
+    seconds = limit.total_seconds() if isinstance(limit, timedelta) else limit
+    if not seconds and not is_zero_a_limit:
+        return 0
+    return view.BOUNDED | (view.SHORT_TIMEOUT if seconds <= view.RECOVERY_TAKES else 0)
+
+
+@CALLS
+def begin_wait(handles: Sequence[CallHandle], frame: FrameType, arguments: Sequence[object] = ()) -> None:
+    """Record that `frame`, a wrapper's, is about to wait for these calls with these arguments."""
+    thread, flags = threading.get_ident(), timeout_flags(arguments) if arguments else 0
+    for handle in handles:
+        if handle.state == view.FAILED:  # it is awaited again, perhaps with another timeout
+            handle.clear_flags(view.BOUNDED | view.SHORT_TIMEOUT)
+        handle.block_in(id(frame))
+        handle.await_in(thread, view.BLOCKED, flags)
+    if handles[0].recorder.spans is not None:
+        queues.start_timing(handles[0])

@@ -1,0 +1,141 @@
+"""Records the creation of a group as a call, since it waits for the other members."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import threading
+import weakref
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+from ddpguard._capture import torch_compat
+from ddpguard._capture.comms import calls, completion, groups, process_group
+from ddpguard._capture.core import callsites
+from ddpguard._capture.core.failsafe import CALLS
+from ddpguard._capture.core.patching import Function, Kwargs, by_name
+from ddpguard._capture.core.recorder import CallHandle, Encoded, Recorder, encode
+from ddpguard._capture.core.state import guard
+from ddpguard._model import facts, view
+from ddpguard._model.ranks import format_ranges
+
+_NEW_GROUP = encode(view.Signature(view.NEW_GROUP))
+_SPLIT_GROUP = encode(view.Signature("split_group"))
+
+
+class BackendThreads:
+    """The threads that backends written in Python have started. They run none of the script."""
+
+    def __init__(self) -> None:
+        self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+def _begin(recorder: Recorder, channel: facts.Channel, frame: FrameType, call: Encoded = _NEW_GROUP, flags: int = 0) -> CallHandle | None:
+    cursor = recorder.cursor(channel)
+    return cursor and recorder.begin(cursor, call, calls.site_of(recorder, frame), 0, flags, id(frame))
+
+
+def _channel(name: str, ranks: list[int], limit: timedelta | None, backend: object = "") -> facts.Channel:
+    members, timeout = format_ranges(ranks), limit.total_seconds() if limit else None
+    channel = facts.Channel(f"{name}|{members}|new", name, members, timeout=timeout)
+    is_nccl = str(backend).startswith("nccl")
+    return dataclasses.replace(channel, backend="nccl", queued=True) if is_nccl else channel
+
+
+def _is_of_this_job(arguments: Kwargs) -> bool:
+    """Return whether a group is being built as `new_group` does it, on the job's own store."""
+    if not torch_compat.c10d().is_initialized():  # it is the default group
+        return True
+    has_ranks = bool(torch_compat.group_request(arguments)[1])
+    return has_ranks and arguments.get("store") is torch_compat.default_store()
+
+
+@CALLS
+def _before_creation(arguments: Kwargs, frame: FrameType) -> CallHandle | None:
+    recorder, backend, limit = guard.recorder, arguments.get("backend"), arguments.get("timeout")
+    if recorder is None or guard.status.phase != facts.READY or not _is_of_this_job(arguments):
+        return None
+    if str(backend) in torch_compat.PRETEND_BACKENDS:
+        return None
+    name, ranks = torch_compat.group_request(arguments)
+    site = callsites.here()
+    # One frame only, since a large job creates thousands of groups.
+    brief = facts.CallSite(tuple(each for each in site.frames if each.user)[:1], site.api)
+    group = facts.Group(name, format_ranges(ranks), brief, limit and limit.total_seconds())
+    recorder.writer.note(facts.NotesEntry(group=group), share=0.8)
+    is_member = recorder.identity.rank in ranks
+    return _begin(recorder, _channel(name, ranks, limit, backend), frame) if is_member else None
+
+
+@CALLS
+def _after_creation(result: Any, arguments: Kwargs, threads_before: set[threading.Thread]) -> None:
+    guard.process.part(BackendThreads).threads.update(set(threading.enumerate()) - threads_before)
+    group = result[0] if isinstance(result, tuple) else result
+    if not isinstance(group, torch_compat.distributed().ProcessGroup):  # this rank is no member
+        return
+    known, name = guard.attempt.part(groups.Groups), torch_compat.group_request(arguments)[0]
+    known.names[group] = name if _is_of_this_job(arguments) else None
+    if arguments.get("timeout"):
+        known.asked_timeouts[group] = arguments["timeout"].total_seconds()
+    process_group.patch_group_class(type(group))
+
+
+def wrap_creation(original: Function) -> Function:
+    def create(*args: Any, **kwargs: Any) -> Any:
+        threads, arguments = set(threading.enumerate()), by_name(original, args, kwargs)
+        handle = _before_creation(arguments, sys._getframe())
+        result = completion.call_blocking(handle, original, args, kwargs)
+        _after_creation(result, arguments, threads)
+        return result
+
+    return create
+
+
+@CALLS
+def _before_store_barrier(arguments: Kwargs, frame: FrameType) -> CallHandle | None:
+    recorder = guard.recorder
+    if recorder is None or guard.status.phase != facts.READY:
+        return None
+    world, is_set_up = recorder.identity.world_size, torch_compat.c10d().is_initialized()
+    is_ours = is_set_up and arguments.get("store") is torch_compat.default_store()
+    if not is_ours or arguments.get("rendezvous_count", world) != world:
+        return None
+    return _begin(recorder, _channel("all", list(range(world)), arguments.get("timeout")), frame)
+
+
+def wrap_store_barrier(original: Function) -> Function:
+    def barrier(*args: Any, **kwargs: Any) -> Any:
+        handle = _before_store_barrier(by_name(original, args, kwargs), sys._getframe())
+        return completion.call_blocking(handle, original, args, kwargs)
+
+    return barrier
+
+
+@CALLS
+def _before_split(arguments: Kwargs, frame: FrameType) -> CallHandle | None:
+    parent = arguments.get("parent_pg") or torch_compat.distributed().group.WORLD
+    state = groups.state_of(guard.recorder, parent)
+    if state is None:
+        return None
+    channel = _channel(f"split of {state.name}", state.ranks, None, state.backend)
+    # Only NCCL needs every rank of the parent, so this wait proves nothing.
+    return _begin(state.recorder, channel, frame, _SPLIT_GROUP, view.BOUNDED)
+
+
+def wrap_split(original: Function) -> Function:
+    def split(*args: Any, **kwargs: Any) -> Any:
+        handle = _before_split(by_name(original, args, kwargs), sys._getframe())
+        group = completion.call_blocking(handle, original, args, kwargs, may_refuse=True)
+        groups.note_derived(group)
+        return group
+
+    return split
+
+
+@CALLS
+def on_group_ready(is_older_than_guard: bool) -> None:
+    if is_older_than_guard:
+        groups.note_earlier_calls()
+    for group in torch_compat.known_groups():
+        process_group.patch_group_class(type(group))

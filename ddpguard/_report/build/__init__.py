@@ -1,0 +1,1 @@
+"""Reads a run folder into the plain data that the renderers take."""
