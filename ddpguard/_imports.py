@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 _callbacks: dict[str, list[Callable[[ModuleType], None]]] = {}
 
@@ -29,16 +29,15 @@ class _Finder:
     def __init__(self) -> None:
         self._searching: set[str] = set()  # other import hooks may ask this one in turn
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name not in _callbacks or name in self._searching:
             return None
         self._searching.add(name)
         try:
             for finder in sys.meta_path:
-                spec = (
-                    finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-                )
-                if spec is not None:
+                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                     if hasattr(spec.loader, "exec_module"):
                         spec.loader = _NotifyingLoader(spec.loader)  # type: ignore[assignment]
                     return spec

@@ -10,11 +10,11 @@ from ddpguard._model.errors import DDPGuardError
 from ddpguard._outputs.text import plain, wants_colour
 from ddpguard._report.build import hosts, pictures, run
 from ddpguard._report.render import markdown as as_markdown
-from ddpguard._report.render import report as present
+from ddpguard._report.render import report as rendering
 from ddpguard._report.render.anonymous import Anonymiser
 
 
-def build(paths: Sequence[str] = ()) -> present.Report:
+def build(paths: Sequence[str] = ()) -> rendering.Report:
     return run.load(paths).report
 
 
@@ -23,23 +23,23 @@ def main(
 ) -> int:
     if html == "":
         raise DDPGuardError("--html needs the name of a file")
-    surveyed = run.load(paths)
+    loaded = run.load(paths)
     if html is not None:
         from ddpguard._report import saving  # only the page needs jinja2
 
-        saving.write_page(surveyed, html)
+        saving.write_page(loaded, html)
         print(f"ddpguard: wrote {plain(html)}", file=sys.stderr)
     elif markdown:
-        print(for_an_issue(surveyed))
+        print(for_an_issue(loaded))
     elif as_json:
-        print(present.as_json(surveyed.report))
+        print(rendering.as_json(loaded.report))
     else:
-        print(present.as_text(surveyed.report, wants_colour(sys.stdout)))
+        print(rendering.as_text(loaded.report, wants_colour(sys.stdout)))
     return 0
 
 
-def for_an_issue(surveyed: run.Run) -> str:
-    report, scene = surveyed.report, pictures.scene_of(surveyed)
+def for_an_issue(loaded: run.Run) -> str:
+    report, scene = loaded.report, pictures.scene_of(loaded)
     overview = pictures.overview(scene, "", report.findings, report.remarks, as_markdown.MOST_ROWS)
-    anonymiser = Anonymiser(hosts.names(surveyed), os.path.expanduser("~"), scene.folder)
+    anonymiser = Anonymiser(hosts.names(loaded), os.path.expanduser("~"), scene.folder)
     return as_markdown.render(overview, anonymiser)

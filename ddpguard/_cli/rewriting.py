@@ -44,10 +44,10 @@ class _Script:
         self.parents = wrapper.resolve(metadata.ParentNodeProvider)
         self.scopes = wrapper.resolve(metadata.ScopeProvider)
 
-    def find(self, pattern: Any) -> list[Any]:
+    def find(self, pattern: matchers.BaseMatcherNode) -> list[Any]:
         return list(matchers.findall(self.module, pattern))
 
-    def meanings(self, node: cst.CSTNode, name: Any) -> set[str]:
+    def meanings(self, node: cst.CSTNode, name: str | cst.CSTNode) -> set[str]:
         """What a name or attribute stands for at `node`, through any import and alias."""
         scope = self.scopes.get(node)
         return {found.name for found in scope.get_qualified_names_for(name)} if scope else set()

@@ -28,7 +28,7 @@ _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _FORWARDED = _ENDING | {signal.SIGUSR1, signal.SIGUSR2}
 _SENT_BY_TERMINAL = 0x80  # SI_KERNEL: the command is in this process group, so it has it too
 _PR_SET_CHILD_SUBREAPER = 36
-_POLL, _MONITOR_PATIENCE = 0.05, 8.0
+_POLL, _MONITOR_TIMEOUT = 0.05, 8.0
 _SAVING_TAKES = 120.0
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
@@ -112,7 +112,7 @@ def _supervise(
         relay.poll()
     status: int = child.returncode
     has_failed = status != 0 or relay.has_failed
-    _see_out(relay, is_interrupted or (has_failed and may_stop), is_interrupted)
+    _clean_up(relay, is_interrupted or (has_failed and may_stop), is_interrupted)
     _reap(child)
     relay.poll()
     if status == 0 and relay.has_failed:
@@ -132,7 +132,7 @@ def _reap(child: subprocess.Popen[bytes]) -> None:
                 child.returncode = -os.WTERMSIG(status) if is_killed else os.WEXITSTATUS(status)
 
 
-def _see_out(relay: Relay, must_end: bool, is_interrupted: bool) -> None:
+def _clean_up(relay: Relay, must_end: bool, is_interrupted: bool) -> None:
     """A command that ends well may leave a daemon behind on purpose; one that fails does not."""
     relay.poll()
     stopping.wait_until(lambda: not relay.living_ranks(), 0.5)
@@ -149,7 +149,7 @@ def _see_out(relay: Relay, must_end: bool, is_interrupted: bool) -> None:
         others_go_on = bool(relay.living_ranks()) and (relay.has_failed or not must_end)
         return others_go_on or relay.monitors_have_ended()
 
-    stopping.wait_until(is_settled, _MONITOR_PATIENCE)
+    stopping.wait_until(is_settled, _MONITOR_TIMEOUT)
 
 
 def _left_behind() -> list[Process]:

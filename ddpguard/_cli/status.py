@@ -12,7 +12,7 @@ from rich.live import Live
 
 from ddpguard._outputs.text import wants_colour
 from ddpguard._report.build import attempts, live_status
-from ddpguard._report.render import status as present
+from ddpguard._report.render import status as rendering
 from ddpguard._report.render.picture import Overview
 
 _REFRESH_EVERY, _SHARE_OF_A_CORE = 1.0, 0.1
@@ -42,21 +42,21 @@ def _overviews(run_folders: list[str], watch: bool, stacks: bool) -> Iterator[Ov
         yield seen.overview
         if seen.is_over or not watch:
             return
-        # The job needs the cores more, so a large one is looked at less often.
+        # The job needs the cores more, so a large one is read less often.
         time.sleep(max(_REFRESH_EVERY, (time.process_time() - began) / _SHARE_OF_A_CORE))
 
 
 def _redraw(console: Console, overviews: Iterator[Overview]) -> None:
     with Live(console=console, auto_refresh=False) as live:
         for overview in overviews:
-            live.update(present.render(overview, console.width), refresh=True)
+            live.update(rendering.render(overview, console.width), refresh=True)
 
 
 def _append(console: Console, overviews: Iterator[Overview]) -> None:
     before = ""
     for overview in overviews:
         with console.capture() as captured:
-            console.print(present.render(overview, console.width))
+            console.print(rendering.render(overview, console.width))
         text = "\n".join(line.rstrip() for line in captured.get().splitlines())
         if text != before:
             print(f"\n{text}" if before else text, flush=True)

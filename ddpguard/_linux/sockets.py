@@ -33,11 +33,7 @@ def describe_listener(port: int) -> str:
                 with open(f"/proc/{pid}/cmdline", errors="replace") as file:
                     words = file.read().split("\0")
                 # Arguments may hold secrets.
-                names = [
-                    os.path.basename(w)
-                    for w in words[:1] + [w for w in words[1:] if w.endswith(".py")][:1]
-                ]
-                return (
-                    f"{'this very ' if pid == os.getpid() else ''}process {pid} ({' '.join(names)})"
-                )
+                scripts = [word for word in words[1:] if word.endswith(".py")]
+                names = " ".join(map(os.path.basename, words[:1] + scripts[:1]))
+                return f"{'this very ' if pid == os.getpid() else ''}process {pid} ({names})"
     return "a process of another user or container" if targets else "a process that has since ended"

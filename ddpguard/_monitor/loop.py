@@ -22,19 +22,16 @@ from ddpguard._monitor import host_probes, stopping
 from ddpguard._monitor.cluster.coordinator import Coordinator
 from ddpguard._monitor.journal import Journal
 from ddpguard._monitor.publisher import Publisher
-from ddpguard._monitor.rank_process import RankProcess
+from ddpguard._monitor.rank_process import LocalRanks, RankProcess
 from ddpguard._monitor.report_writer import ReportWriter
 from ddpguard._record import events, layout, live, monitor_launch, registry
 from ddpguard._record.copier import Copier
-from ddpguard._record.reader import RECENT_CALLS, record_prefixes
+from ddpguard._record.reader import RECENT_CALLS
 
-_POLL, _POLL_IN_MOTION = 0.05, 0.25
-_LOOK_EVERY, _IDLE_LOOK_EVERY = 0.25, 1.0
-_SUSPENDED_AFTER = 2.0
-_HOSTS_HEAR_WITHIN = 10.0
-_COPY_TAKES = 1.0
-_LONGEST_HOLD = 5.0  # of a rank that has asked for a verdict which is not ripe
-_CALLBACK_PATIENCE, _RAISING_PATIENCE = 30.0, 2.0
+_TICK, _TICK_IN_MOTION = 0.05, 0.25
+_POLL_EVERY, _POLL_IN_MOTION_EVERY = 0.25, 1.0
+_HOSTS_HEAR_WITHIN, _RAISING_TIMEOUT, _COPY_TIMEOUT = 10.0, 2.0, 1.0
+_LONGEST_HOLD = 5.0  # of a rank that has asked for a verdict which is not final yet
 
 
 class Monitor:
@@ -47,16 +44,15 @@ class Monitor:
         self._host_probes = host_probes.HostProbes()
         self._cluster = Coordinator(self._journal)
         self._report_writer = ReportWriter(self._journal.log)
-        self._members: dict[str, RankProcess] = {}
+        self._ranks = LocalRanks(attempt)
         self._stopped: set[RankProcess] = set()
-        self._unreadable: set[str] = set()
-        self._looked_at = self._polled_at = time.monotonic()
-        self._moved_at, self._calls, self._has_moved = self._looked_at, 0, False
+        self._polled_at = self._ticked_at = time.monotonic()
+        self._moved_at, self._calls, self._has_moved = self._polled_at, 0, False
         self._deep_totals: list[int] = []
         self._asked_at: float | None = None
         self._is_urgent = True
         self._is_done = self._has_failed = self._has_formed = False
-        self._hopeless: set[str] = set()  # channels on which even a deep look found no cause
+        self._hopeless: set[str] = set()  # channels on which even the whole ring showed no cause
 
     @contextlib.contextmanager
     def _isolated(self, check: str) -> Iterator[None]:
@@ -69,18 +65,18 @@ class Monitor:
         self._copier.flush()  # findings name the run folder
         while not self._is_done:
             now = time.monotonic()
-            if now - self._polled_at > _SUSPENDED_AFTER:
+            if now - self._ticked_at > layout.SUSPENDED_AFTER:
                 self._cluster.woke_up(now)
-                for member in self._members.values():
-                    member.resumed_at = now
+                for rank_process in self._ranks:
+                    rank_process.resumed_at = now
             try:
-                self._poll(now)
+                self._tick(now)
             except Exception as error:
                 self._carry_on_after(error)
             if self._journal.error is not None and not self._journal.is_supervised:
                 self._report_writer.note_error(live.copy_of(self._attempt))
-            self._polled_at = time.monotonic()
-            self._rest()
+            self._ticked_at = time.monotonic()
+            self._sleep()
         self._cluster.close()
         is_copied = self._copier.finish()
         self._journal.catch_up()
@@ -88,15 +84,15 @@ class Monitor:
             copy = live.copy_of(self._attempt)
             self._report_writer.finish(copy, is_named=self._journal.error is not None)
         if is_copied and self._has_formed:  # or a late rank needs them to find its attempt
-            live.remove_records(list(self._members))
+            live.remove_records([p.reader.prefix for p in self._ranks])
 
     def _carry_on_after(self, error: Exception) -> None:
         """Hold no rank for a verdict that cannot be given, and still leave when all have ended."""
         self._journal.note_fault("a look at the job", error)
-        for member in self._members.values():
+        for reader in (p.reader for p in self._ranks):
             with contextlib.suppress(OSError, RunFolderError):
-                member.reader.put(layout.CHECK_DONE_AT, member.reader.get(layout.CHECK_WANTED_AT))
-        self._is_done = not any(processes.is_alive(m.process) for m in self._members.values())
+                reader.put(layout.CHECK_DONE_AT, reader.get(layout.CHECK_WANTED_AT))
+        self._is_done = not any(processes.is_alive(p.process) for p in self._ranks)
 
     def leave(self) -> None:
         """A rank that came since the last look found the lock taken, and started no monitor.
@@ -108,78 +104,62 @@ class Monitor:
             if self._admit():
                 monitor_launch.MonitorLauncher(self._attempt).ensure_running()
 
-    def _poll(self, now: float) -> None:
-        is_due = now - self._looked_at >= self._period(now)
-        must_look = self._admit() | self._notice_ends(now)
-        must_look = must_look or is_due or self._is_urgent or self._cluster.has_news
-        requests = {
-            member: request for member in self._members.values() if (request := member.request)
-        }
-        if must_look or requests:
-            self._looked_at = now
-            self._step(requests)
+    def _tick(self, now: float) -> None:
+        """Do the cheap checks, and poll the job if one of them, or the time, calls for it."""
+        is_due = now - self._polled_at >= self._period(now)
+        has_changed = self._admit() | self._notice_ends(now)
+        is_due = is_due or has_changed or self._is_urgent or self._cluster.has_news
+        requests = {p: request for p in self._ranks if (request := p.request)}
+        if is_due or requests:
+            self._polled_at = now
+            self._poll(requests)
 
-    def _rest(self) -> None:
+    def _sleep(self) -> None:
         """Sleep until the next poll. Each waking takes a core, so a job in motion gets fewer."""
-        files = [member.pidfd for member in self._members.values()]
-        has_all = None not in files and not any(m.end for m in self._members.values())
+        files = [p.pidfd for p in self._ranks]
+        has_all = None not in files and not any(p.end for p in self._ranks)
         if self._has_moved and has_all and not (self._is_urgent or self._cluster.is_active):
             poller = select.poll()
             for file in filter(None, files):
-                poller.register(file, select.POLLIN)  # the end of a process cuts the rest short
-            poller.poll(_POLL_IN_MOTION * 1000)
+                poller.register(file, select.POLLIN)  # the end of a process cuts the sleep short
+            poller.poll(_TICK_IN_MOTION * 1000)
         else:
-            time.sleep(_POLL)
+            time.sleep(_TICK)
 
     def _period(self, now: float) -> float:
         """Return the time between looks. While ranks are moving, only a silent fault can show."""
-        calls = sum(member.reader.get(layout.COUNT_AT) for member in self._members.values())
+        calls = sum(p.reader.get(layout.COUNT_AT) for p in self._ranks)
         self._has_moved, self._calls = calls != self._calls, calls
         self._moved_at = now if self._has_moved else self._moved_at
-        idle = _IDLE_LOOK_EVERY / 2 if self._cluster.is_active else _IDLE_LOOK_EVERY
-        return idle if now - self._moved_at < 0.1 else _LOOK_EVERY
+        in_motion = _POLL_IN_MOTION_EVERY / 2 if self._cluster.is_active else _POLL_IN_MOTION_EVERY
+        return in_motion if now - self._moved_at < 0.1 else _POLL_EVERY
 
     def _admit(self) -> bool:
-        known = len(self._members)
-        with contextlib.suppress(OSError):  # the folder may be gone; open records still work
-            for prefix in (
-                set(record_prefixes(self._attempt)) - set(self._members) - self._unreadable
-            ):
-                try:
-                    member = self._members[prefix] = RankProcess(prefix)
-                    member.end = self._journal.ends.get(member.process.pid)
-                except RunFolderError:
-                    self._unreadable.add(prefix)
-        if len(self._members) > known:
+        """Start watching the ranks that are new, and return whether there were any."""
+        has_grown = self._ranks.add_new(self._journal.ends)
+        if has_grown:
             self._copier.hurry()
             self._notice_parent_job()
-        return len(self._members) > known
+        return has_grown
 
     def _notice_parent_job(self) -> None:
         if self._journal.is_helper:
             return
-        own = {member.process for member in self._members.values()}
+        own = {p.process for p in self._ranks}
         with self._isolated("the check for a parent job"):
             if registry.has_rank_among(set(self._journal.description.ancestors) - own):
                 self._journal.emit(events.Event(events.HELPER))
 
     def _notice_ends(self, now: float) -> bool:
-        ends = [end for member in self._members.values() if (end := member.notice_end(now))]
+        ends = [end for p in self._ranks if (end := p.notice_end(now))]
         if ends:
             self._notice_parent_job()  # it may have set up its own group only since
         for end in ends:
             self._journal.emit(end)
         return bool(ends)
 
-    def _look(self, depth: int) -> view.Job:
-        ranks = []
-        for prefix, member in sorted(self._members.items()):
-            try:
-                ranks.append(member.look(depth))
-            except RunFolderError:
-                self._unreadable.add(prefix)
-                del self._members[prefix]
-        job = view.job_of(ranks, self._journal.is_interrupted)
+    def _read(self, depth: int) -> view.Job:
+        job = view.job_of(self._ranks.read(depth), self._journal.is_interrupted)
         job.is_helper, job.shm_free = self._journal.is_helper, host_probes.free_shared_memory()
         return job
 
@@ -196,11 +176,11 @@ class Monitor:
     def _gather(self, is_asking: bool) -> tuple[view.Job, view.Job]:
         """This host's part of the job, and all that is known of it."""
         self._journal.catch_up()
-        local = self._look(RECENT_CALLS)
+        local = self._read(RECENT_CALLS)
         with self._isolated("the search for an earlier mismatch"):
             if self._needs_depth(local):
                 self._deep_totals = [rank.total_calls for rank in local.ranks]
-                local = self._look(layout.SLOTS)
+                local = self._read(layout.SLOTS)
         now = time.monotonic()
         is_awaited_elsewhere = self._cluster.is_active and now - self._moved_at > 0.5
         if is_awaited_elsewhere or any(map(_has_waited, local.ranks)):
@@ -208,26 +188,25 @@ class Monitor:
                 self._host_probes.add_to(local, now)
         whole = local
         with self._isolated("the exchange with other hosts"):
-            whole = self._cluster.widen(local, list(self._members.values()), is_asking, now)
+            whole = self._cluster.exchange(local, list(self._ranks), is_asking, now)
         return local, whole
 
-    def _step(self, requests: dict[RankProcess, int]) -> None:
+    def _poll(self, requests: dict[RankProcess, int]) -> None:
         local, job = self._gather(bool(requests))
         now = time.monotonic()
         fault = self._judge(local, job, now)
         is_over = all(map(_is_finished, local.ranks))
         self._asked_at = (self._asked_at or now) if requests or is_over else None
-        self._is_urgent = self._must_hold(
-            job, fault, now, is_over and not requests and not job.interrupted
-        )
+        has_ended_unasked = is_over and not requests and not job.interrupted
+        self._is_urgent = self._must_hold(job, fault, now, has_ended_unasked)
         reason = self._reason_to_stop(job, fault)
         if reason is not None:
             self._stop(reason, requests)
         elif not self._is_urgent:
             self._answer(requests)
             self._asked_at = self._asked_at if is_over else None
-        for member in self._members.values():
-            member.forget_old_kills()
+        for rank_process in self._ranks:
+            rank_process.forget_old_kills()
         if is_over:
             self._finish(local, job)
 
@@ -236,7 +215,7 @@ class Monitor:
         journal, cluster, publisher = self._journal, self._cluster, self._publisher
         verdicts = [] if journal.was_stopped else engine.diagnose(job, journal.note_fault)
         with self._isolated("the exchange with other hosts"):
-            verdicts = cluster.review(job, verdicts, now)
+            verdicts = cluster.to_announce(job, verdicts, now)
         fault = next((verdict for verdict in verdicts if verdict.is_error), None)
         if fault is None and (verdicts or cluster.is_active) and self._deep_totals:
             with self._isolated("the search for an earlier mismatch"):
@@ -267,7 +246,7 @@ class Monitor:
     def _reason_to_stop(self, job: view.Job, fault: Verdict | None) -> Finding | None:
         if self._journal.was_stopped:
             # A rank that starts slowly may join an attempt that has been stopped already.
-            is_due = any(m.end is None and m not in self._stopped for m in self._members.values())
+            is_due = any(p.end is None and p not in self._stopped for p in self._ranks)
         else:
             is_due = self._cluster.must_stop or (
                 fault is not None and fault.is_final and fault.stops and not job.over
@@ -278,38 +257,28 @@ class Monitor:
 
     def _answer(self, requests: dict[RankProcess, int]) -> None:
         if requests:  # in a container, the monitor may end with the rank that has asked
-            self._copier.flush(_COPY_TAKES)
-        for member, request in requests.items():
-            member.reader.put(layout.CHECK_DONE_AT, request)
+            self._copier.flush(_COPY_TIMEOUT)
+        for rank_process, request in requests.items():
+            rank_process.reader.put(layout.CHECK_DONE_AT, request)
 
     def _stop(self, finding: Finding, requests: dict[RankProcess, int]) -> None:
         self._journal.emit(events.Event(events.STOPPING, finding=finding))
-        members = [m for m in self._members.values() if m.reader.status().phase != facts.CLOSED]
-        self._stopped.update(self._members.values())
-        ranks = [member.process for member in members]
+        current = [p for p in self._ranks if p.reader.status().phase != facts.CLOSED]
+        self._stopped.update(self._ranks)
+        ranks = [p.process for p in current]
         workers = stopping.descendants(ranks)
-
-        def have_heard() -> bool:
-            return all(map(self._has_heard, members))
-
         stopping.wait_until(self._cluster.have_all_heard, _HOSTS_HEAR_WITHIN)
-        stopping.wait_until(have_heard, _CALLBACK_PATIENCE)
-        asking = {m: request for m in members if (request := m.request)} or requests
+        stopping.wait_until(
+            lambda: all(p.has_heard(self._journal.offset) for p in current), layout.CALLBACK_TIMEOUT
+        )
+        asking = {p: request for p in current if (request := p.request)} or requests
         self._answer(asking)  # these raise in the script's own thread, and get time to tidy up
         stopping.wait_until(
-            lambda: not any(processes.is_alive(m.process) for m in asking), _RAISING_PATIENCE
+            lambda: not any(processes.is_alive(p.process) for p in asking), _RAISING_TIMEOUT
         )
-        self._copier.flush(_COPY_TAKES)
+        self._copier.flush(_COPY_TIMEOUT)
         stopping.end(ranks)
         stopping.end(workers, grace=1.0)
-
-    def _has_heard(self, member: RankProcess) -> bool:
-        heartbeat_data = member.reader.heartbeat_data()
-        can_hear = (
-            processes.is_alive(member.process) and time.monotonic() - heartbeat_data.heartbeat < 1.0
-        )
-        delivered = member.reader.get(layout.DELIVERED_AT) >= self._journal.offset
-        return delivered or not (heartbeat_data.has_callbacks and can_hear)
 
     def _finish(self, local: view.Job, job: view.Job) -> None:
         if self._is_urgent or self._admit():
@@ -318,14 +287,10 @@ class Monitor:
         self._has_formed = bool(local.ranks) and registry.has_formed(local.ranks)
         if self._journal.error is None and (job.is_helper or self._journal.has_recovered):
             return
-        is_cut_short = endings.is_interrupted(job) or any(
-            map(endings.was_killed, job.by_rank.values())
-        )
-        self._has_failed = (
-            self._journal.error is not None
-            or is_cut_short
-            or any(map(endings.has_failed, job.ranks))
-        )
+        was_killed = any(map(endings.was_killed, job.by_rank.values()))
+        is_cut_short = endings.is_interrupted(job) or was_killed
+        has_failed = is_cut_short or any(map(endings.has_failed, job.ranks))
+        self._has_failed = self._journal.error is not None or has_failed
         if self._journal.error is None and is_cut_short:
             for line in whereabouts.describe(job):
                 self._journal.emit(events.Event(events.NOTE, line))
@@ -357,9 +322,8 @@ def main(attempt: str) -> None:
         monitor.run()
         monitor.leave()
     except Exception as error:
-        message = (
-            f"ddpguard: the monitor failed; training goes on ({type(error).__name__}: {error})\n"
-        )
+        reason = f"{type(error).__name__}: {error}"
+        message = f"ddpguard: the monitor failed; training goes on ({reason})\n"
         os.write(2, message.encode(errors="replace"))
     finally:
         os.close(2)  # a thread that is stuck in a file system must not keep the job's pipe open

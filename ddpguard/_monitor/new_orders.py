@@ -18,25 +18,25 @@ class NewCallOrders:
         self._calls: dict[RankProcess, dict[tuple[str, int], view.Call]] = {}
 
     def notice(self, ranks: list[view.Rank], now: float) -> None:
-        for landmark in {mark for rank in ranks for mark in rank.training.landmarks} - self._known:
+        for marker in {mark for rank in ranks for mark in rank.training.landmarks} - self._known:
             if len(self._known) < _MOST_KNOWN:
-                self._known.add(landmark)
-                self._fresh[landmark] = now
+                self._known.add(marker)
+                self._fresh[marker] = now
         self._fresh = {mark: at for mark, at in self._fresh.items() if now - at < _KEPT_FOR}
 
-    def calls(self, member: RankProcess, rank: view.Rank) -> list[view.Call]:
+    def calls(self, rank_process: RankProcess, rank: view.Rank) -> list[view.Call]:
         wanted = {
             (mark.channel, position)
             for mark in self._fresh
             for position in range(max(1, mark.position - _BEFORE), mark.position + _AFTER)
             if position <= rank.positions.get(mark.channel, 0)
         }
-        kept = {at: call for at, call in self._calls.get(member, {}).items() if at in wanted}
+        kept = {at: call for at, call in self._calls.get(rank_process, {}).items() if at in wanted}
         missing = wanted - set(kept) - {(call.channel.key, call.position) for call in rank.calls}
         if missing:
-            for call in member.reader.calls_where(0, lambda *place: place in missing):
+            for call in rank_process.reader.calls_where(0, lambda *place: place in missing):
                 # The unfinished ones are among the rank's own calls, in their present state.
                 call.state = view.DONE
                 kept[call.channel.key, call.position] = call
-        self._calls[member] = kept
+        self._calls[rank_process] = kept
         return [call for call in kept.values() if call.index <= rank.total_calls]

@@ -9,19 +9,22 @@ import os
 import platform
 import struct
 import time
+from typing import Iterator, Mapping
 
 from ddpguard._linux import processes
 from ddpguard._model import facts, view
+from ddpguard._model.errors import RunFolderError
 from ddpguard._record import deaths, events, layout, traces
-from ddpguard._record.reader import RecordReader
+from ddpguard._record.reader import RecordReader, record_prefixes
 
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO_SIZE = 0xC040FF0B, 8, 64  # Linux 6.15
 _PIDFD_OPEN = 434
 _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}.get(platform.machine())
+_OOM_FILES = {"": "{}/memory.events", "memory": "/memory{}/memory.oom_control"}  # cgroup v2, v1
 STALE_AFTER, _DUMP_EVERY, _DUMP_ANSWERS_WITHIN = 1.0, 5.0, 2.0
 
 
-def shows_life(rank: view.Rank) -> bool:
+def _shows_life(rank: view.Rank) -> bool:
     """Return whether the rank has had a heartbeat, or made a call, within the last second."""
     return rank.now - max([rank.heartbeat, *(call.at for call in rank.calls[-1:])]) < STALE_AFTER
 
@@ -35,22 +38,20 @@ def _oom_counter(pid: int) -> str:
     """The file that counts out-of-memory kills for the process's cgroup, or else for the host."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/cgroup") as file:
         for _, controller, path in (line.rstrip("\n").split(":", 2) for line in file):
-            tail = {"": "{}/memory.events", "memory": "/memory{}/memory.oom_control"}.get(
-                controller
-            )
+            tail = _OOM_FILES.get(controller)
             for candidate in [tail.format(path.rstrip("/")), tail.format("")] if tail else []:
                 if os.path.exists(f"/sys/fs/cgroup{candidate}"):
                     return f"/sys/fs/cgroup{candidate}"
     return "/proc/vmstat"
 
 
-def oom_kills(counter: str) -> int:
+def _oom_kills(counter: str) -> int:
     with contextlib.suppress(OSError, ValueError), open(counter) as file:
         return sum(int(line.split()[1]) for line in file if line.startswith("oom_kill "))
     return 0
 
 
-class Dumps:
+class StackDumper:
     """Asks `faulthandler` for the stack of a process whose own threads cannot run."""
 
     def __init__(self, process: facts.Process, prefix: str) -> None:
@@ -86,8 +87,8 @@ class RankProcess:
         self.resumed_at = 0.0
         self.pidfd = _open_pidfd(self.process.pid)
         self._counter = _oom_counter(self.process.pid)
-        self._kills = oom_kills(self._counter)
-        self._dumps = Dumps(self.process, prefix)
+        self._kills = _oom_kills(self._counter)
+        self._dumper = StackDumper(self.process, prefix)
 
     def _wait_status(self) -> int | None:
         status = processes.zombie_wait_status(self.process)
@@ -105,14 +106,14 @@ class RankProcess:
             return None
         status = self._wait_status()
         is_kill = status is None or (os.WIFSIGNALED(status) and os.WTERMSIG(status) == 9)
-        is_oom = is_kill and oom_kills(self._counter) > self._kills
+        is_oom = is_kill and _oom_kills(self._counter) > self._kills
         counter = f"oom_kill in {self._counter}" if is_oom else ""
         self.end = events.Event(events.ENDED, "", None, self.process.pid, now, status, counter)
         return self.end
 
     def forget_old_kills(self) -> None:
         if self.end is None and processes.is_alive(self.process):
-            self._kills = oom_kills(self._counter)
+            self._kills = _oom_kills(self._counter)
 
     @property
     def request(self) -> int:
@@ -120,21 +121,63 @@ class RankProcess:
         wanted = self.reader.get(layout.CHECK_WANTED_AT)
         return wanted if self.end is None and wanted > self.reader.get(layout.CHECK_DONE_AT) else 0
 
-    def look(self, depth: int) -> view.Rank:
+    def has_heard(self, events_offset: int) -> bool:
+        """Return whether the rank's callbacks have had the events up to there, or never will."""
+        state = self.reader.heartbeat_data()
+        can_hear = processes.is_alive(self.process) and time.monotonic() - state.heartbeat < 1.0
+        delivered = self.reader.get(layout.DELIVERED_AT) >= events_offset
+        return delivered or not (state.has_callbacks and can_hear)
+
+    def read(self, depth: int) -> view.Rank:
         rank = self.reader.read(time.monotonic(), depth)
         now = rank.now
         is_watched = rank.status.exit is None and rank.status.phase != facts.CLOSED
         if self.end is not None:
             deaths.mark_gone(rank, self.reader.prefix, self.end, with_source=True)
             rank.heartbeat = max(rank.heartbeat, self.end.at)
-        elif shows_life(rank) or rank.status.off:
-            self._dumps.reset()
-        elif processes.is_stopped(self.process) or (is_watched and self._dumps.is_unanswered(now)):
+        elif _shows_life(rank) or rank.status.off:
+            self._dumper.reset()
+        elif processes.is_stopped(self.process) or (is_watched and self._dumper.is_unanswered(now)):
             rank.process, self.resumed_at = view.STOPPED, now
         elif is_watched:
-            site = self._dumps.site(self.reader.heartbeat_data().heartbeat_thread, now)
+            site = self._dumper.site(self.reader.heartbeat_data().heartbeat_thread, now)
             if site is not None:
                 rank.stacks = facts.Stacks(now, (facts.Thread("MainThread", site),))
         if rank.process == view.RUNNING:
             rank.awake_since = max(rank.awake_since, self.resumed_at)
         return rank
+
+
+class LocalRanks:
+    """Holds a `RankProcess` for each readable record in an attempt's live folder."""
+
+    def __init__(self, attempt: str) -> None:
+        self._attempt = attempt
+        self._by_prefix: dict[str, RankProcess] = {}
+        self._unreadable: set[str] = set()
+
+    def __iter__(self) -> Iterator[RankProcess]:
+        return iter(self._by_prefix.values())
+
+    def add_new(self, ends: Mapping[int, events.Event]) -> bool:
+        """Open the new records, and return whether there were any. `ends` is by pid."""
+        known = set(self._by_prefix)
+        with contextlib.suppress(OSError):  # the folder may be gone; open records still work
+            for prefix in set(record_prefixes(self._attempt)) - known - self._unreadable:
+                try:
+                    added = self._by_prefix[prefix] = RankProcess(prefix)
+                    added.end = ends.get(added.process.pid)
+                except RunFolderError:
+                    self._unreadable.add(prefix)
+        return len(self._by_prefix) > len(known)
+
+    def read(self, depth: int) -> list[view.Rank]:
+        """Read every rank, and stop watching those whose records have been damaged."""
+        ranks = []
+        for prefix, rank_process in sorted(self._by_prefix.items()):
+            try:
+                ranks.append(rank_process.read(depth))
+            except RunFolderError:
+                self._unreadable.add(prefix)
+                del self._by_prefix[prefix]
+        return ranks

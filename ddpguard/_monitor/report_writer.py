@@ -16,7 +16,7 @@ from ddpguard._linux import own_processes
 from ddpguard._outputs.log import Log
 from ddpguard._record import folders, supervision
 
-_JOB_GOES_ON_AFTER, _PATIENCE = 5.0, 20
+_JOB_GOES_ON_AFTER, _TIMEOUT = 5.0, 20
 
 
 class ReportWriter:
@@ -56,9 +56,7 @@ def _start(attempt: str, errors: int) -> subprocess.Popen[bytes]:
         stdout=subprocess.DEVNULL,
         stderr=errors,
         cwd="/",
-        env=own_processes.marked(
-            {k: v for k, v in os.environ.items() if k != supervision.VARIABLE}
-        ),
+        env=own_processes.marked(supervision.unsupervised_environ()),
     )
 
 
@@ -75,10 +73,10 @@ def _write(attempt: str) -> str:
     except OSError as error:
         return str(error)
     try:
-        said = writer.communicate(timeout=_PATIENCE)[1].decode(errors="replace")
+        said = writer.communicate(timeout=_TIMEOUT)[1].decode(errors="replace")
     except subprocess.TimeoutExpired:
         _end(writer)
-        return f"it took more than {_PATIENCE} s; try `ddpguard report --html FILE`"
+        return f"it took more than {_TIMEOUT} s; try `ddpguard report --html FILE`"
     last_words = said.strip().rpartition("\n")[2] or f"its writer ended with {writer.returncode}"
     return last_words if writer.returncode else ""
 
@@ -86,7 +84,7 @@ def _write(attempt: str) -> str:
 def main(attempt: str) -> None:
     # It ends by itself, also if the process that waits for it is killed.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(_PATIENCE + 1)
+    signal.alarm(_TIMEOUT + 1)
     from ddpguard._report import saving
 
     saving.leave_page(attempt)

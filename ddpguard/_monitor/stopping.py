@@ -25,8 +25,8 @@ def descendants(ancestors: Iterable[Process]) -> list[Process]:
     return [process for process in found if process is not None and process.pid != os.getpid()]
 
 
-def wait_until(condition: Callable[[], bool], patience: float) -> None:
-    deadline = time.monotonic() + patience
+def wait_until(condition: Callable[[], bool], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
 

@@ -38,13 +38,12 @@ class Log:
             )
         return self._logger
 
-    def _readable(self, _: Any, __: str, entry: MutableMapping[str, Any]) -> str:
-        # A progress bar may have left the cursor in the middle of a line.
-        start = "\n" if "finding" in entry else ""
+    def _readable(self, _: object, __: str, entry: MutableMapping[str, Any]) -> str:
         if "finding" in entry:
             colour = text.wants_colour(sys.stderr)
             report = entry.get("page", entry["report"])
-            return start + text.render(entry["finding"], report, colour, self._folder)
+            # A progress bar may have left the cursor in the middle of a line.
+            return "\n" + text.render(entry["finding"], report, colour, self._folder)
         return f"ddpguard: {text.plain(entry['message'])}"
 
     def finding(self, finding: Finding, report: str) -> None:
@@ -72,7 +71,9 @@ class Log:
             self.message(event.kind, event.message)
 
 
-def _spread_finding(_: Any, __: str, entry: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+def _spread_finding(
+    _: object, __: str, entry: MutableMapping[str, Any]
+) -> MutableMapping[str, Any]:
     if "finding" in entry:
         entry.update(dataclasses.asdict(entry.pop("finding")))
     return entry

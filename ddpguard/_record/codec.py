@@ -21,28 +21,9 @@ T = TypeVar("T")
 
 # Fields by name, in any record. Keys and paths are not among them, since they must stay exact.
 _SOURCE = frozenset(["text", "source", "lines"])
-_PROSE = frozenset(
-    [
-        "doing",
-        "environ",
-        "evidence",
-        "fix",
-        "message",
-        "module",
-        "name",
-        "names",
-        "off",
-        "port_owner",
-        "reason",
-        "rejected",
-        "size_fix",
-        "summary",
-        "title",
-        "topic",
-        "values",
-    ]
-)
-# These name tensors, by the thousand. A claim is masked when it is made, and when it is shown.
+_PROSE = {"doing", "environ", "evidence", "fix", "message", "module", "name", "names", "off"}
+_PROSE |= {"port_owner", "reason", "rejected", "size_fix", "summary", "title", "topic", "values"}
+# These name tensors, by the thousand. `assert_same` masks its own values.
 _EXACT = frozenset([facts.TensorInfo, training.Weights, training.AssertedValue])
 
 
@@ -84,7 +65,7 @@ def _defaults(kind: Any) -> tuple[tuple[str, Any], ...]:
     return tuple((field.name, field.default) for field in dataclasses.fields(kind))
 
 
-def _fields(record: Any) -> dict[str, Any]:
+def _fields(record: object) -> dict[str, Any]:
     kind: Any = type(record)
     fields = {
         name: value
@@ -94,7 +75,7 @@ def _fields(record: Any) -> dict[str, Any]:
     return _without_secrets(kind, fields)
 
 
-def dumps(record: Any) -> bytes:
+def dumps(record: object) -> bytes:
     return json.dumps(record, default=_fields, separators=(",", ":")).encode()
 
 

@@ -43,10 +43,7 @@ class Copy:
     def update(self) -> None:
         """Raises OSError. It never makes the folder anew, since the user may have removed it."""
         prefixes = map(os.path.basename, record_prefixes(self._source))
-        names = [
-            events.FILE,
-            *(prefix + suffix for prefix in prefixes for suffix in layout.SUFFIXES),
-        ]
+        names = [events.FILE, *(each + suffix for each in prefixes for suffix in layout.SUFFIXES)]
         contents = {}
         for name in names:
             path = os.path.join(self._source, name)

@@ -37,7 +37,7 @@ _ATTEMPT_NAME = re.compile(r"attempt-(\d+)")
 
 
 @dataclass(frozen=True)
-class Attempt:
+class AttemptDescription:
     format: int
     run: str  # tells the runs apart when a folder is used again
     host: str = ""
@@ -103,10 +103,8 @@ def _prune(root: str) -> None:
             attempts = list(numbered_attempts(path).values())
             names = [n for n in os.listdir(path) if not n.startswith(DRAFT_PREFIX)]
             is_all_ours = len(attempts) == len(set(names) - set(_PAGES))
-            if (
-                is_all_ours
-                and time.time() - max(map(_last_written, [path, *attempts])) > _KEPT_ANYWAY
-            ):
+            age = time.time() - max(map(_last_written, [path, *attempts]))
+            if is_all_ours and age > _KEPT_ANYWAY:
                 shutil.rmtree(path)
 
 
@@ -121,8 +119,8 @@ def default_root() -> str:
     return os.path.join(working_directory(), DEFAULT_ROOT)
 
 
-def describe_attempt(run: str = "", supervisor: Process | None = None) -> Attempt:
-    return Attempt(
+def describe_attempt(run: str = "", supervisor: Process | None = None) -> AttemptDescription:
+    return AttemptDescription(
         layout.FORMAT,
         run or os.urandom(8).hex(),
         socket.gethostname(),
@@ -133,12 +131,12 @@ def describe_attempt(run: str = "", supervisor: Process | None = None) -> Attemp
     )
 
 
-def write_attempt(path: str, attempt: Attempt) -> None:
+def write_attempt(path: str, attempt: AttemptDescription) -> None:
     with open(create_private(os.path.join(path, ATTEMPT_FILE)), "wb") as file:
         file.write(codec.dumps(attempt))
 
 
-def new_attempt(run_folder: str, attempt: Attempt) -> str:
+def new_attempt(run_folder: str, attempt: AttemptDescription) -> str:
     os.makedirs(run_folder, exist_ok=True)
     _remove_earlier_page(run_folder, attempt)
     for number in itertools.count(max(numbered_attempts(run_folder), default=0) + 1):
@@ -167,7 +165,7 @@ def _is_page(path: str) -> bool:
     return False
 
 
-def _remove_earlier_page(run_folder: str, attempt: Attempt) -> None:
+def _remove_earlier_page(run_folder: str, attempt: AttemptDescription) -> None:
     """When a folder is used again, an earlier run's failure must not pass for this one's."""
     page = page_of(run_folder)
     with contextlib.suppress(OSError, RunFolderError):
@@ -184,11 +182,11 @@ def numbered_attempts(run_folder: str) -> dict[int, str]:
     return {number: os.path.join(run_folder, name) for number, name in numbered}
 
 
-def read_attempt(path: str) -> Attempt | None:
+def read_attempt(path: str) -> AttemptDescription | None:
     """None if its description is damaged; its records may still be whole."""
     try:
         with open(os.path.join(path, ATTEMPT_FILE), "rb") as file:
-            attempt = codec.loads(Attempt, file.read(1 << 16))
+            attempt = codec.loads(AttemptDescription, file.read(1 << 16))
     except (OSError, ValueError):
         return None
     if attempt.format > layout.FORMAT:
@@ -228,9 +226,8 @@ def _last_written(folder: str) -> float:
 def find_runs(path: str | None) -> list[str]:
     """Hosts that share the default root each make a folder of their own in it."""
     run = _find_run(path)
-    jobs = (
-        _jobs_in(run) if os.path.normpath(path or DEFAULT_ROOT) == os.path.dirname(run) else set()
-    )
+    names_root = os.path.normpath(path or DEFAULT_ROOT) == os.path.dirname(run)
+    jobs = _jobs_in(run) if names_root else set()
     siblings = glob.glob(os.path.join(glob.escape(os.path.dirname(run)), "*")) if jobs else []
     return [run, *(other for other in sorted(siblings) if other != run and jobs & _jobs_in(other))]
 

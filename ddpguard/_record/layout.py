@@ -1,9 +1,12 @@
-"""The bytes of a rank's ring file. docs/architecture.md describes the whole run folder."""
+"""Defines what a rank and its monitor must agree on: the ring file's bytes, and time limits."""
 
 import struct
 
 FORMAT = 1
 MAGIC = b"ddpguard"
+
+CALLBACK_TIMEOUT = 30.0  # seconds that a rank's `on_finding` callbacks get before it is stopped
+SUSPENDED_AFTER = 2.0  # a longer gap in a polling loop means that its process was suspended
 
 RING_SUFFIX, NOTES_SUFFIX = ".ring", ".notes"
 CRASH_SUFFIX, TERM_SUFFIX, DUMP_SUFFIX = ".crash", ".term", ".dump"
@@ -20,11 +23,11 @@ DELIVERED_AT = 48  # bytes of the events file that the rank has acted on
 BACKWARD_AT = 56
 BACKWARD = struct.Struct("<II")  # channel and site of a running DDP backward pass, or zeros
 HEARTBEAT_AT = 64
-# heartbeat, wall clock, awake since, last completion, watcher's thread id, other threads, callbacks
+# heartbeat, wall clock, awake since, last completion, its thread's id, other threads, callbacks
 HEARTBEAT = struct.Struct("<ddddI??")
 HEADER_SIZE = 128
 
-# A board holds the latest version of one record. Writes alternate between two copies, so one is
+# An area holds the latest version of one record. Writes alternate between two copies, so one is
 # whole even if the writer is killed.
 AREA_HEAD = struct.Struct("<QII")  # version, length, CRC-32
 STATUS_AREA = (HEADER_SIZE, 96 * 1024)  # offset, and the size of each copy

@@ -20,7 +20,7 @@ _LIVE, _COPY_FILE = "live", "copied-to"
 _KEPT, _KEPT_WITH_RECORDS, _KEPT_FOR, _MAY_BE_STARTING_FOR = 256, 8, 24 * 3600, 60
 
 
-def create(attempt: folders.Attempt) -> str:
+def create(attempt: folders.AttemptDescription) -> str:
     path = tempfile.mkdtemp(prefix="attempt", dir=folders.local_folder(_LIVE))
     folders.write_attempt(path, dataclasses.replace(attempt, live=os.path.basename(path)))
     return path
@@ -30,7 +30,7 @@ def path_of(name: str) -> str:
     return os.path.join(folders.local_root(), _LIVE, os.path.basename(name))
 
 
-def original_of(attempt: folders.Attempt) -> str | None:
+def original_of(attempt: folders.AttemptDescription) -> str | None:
     """Return the live folder behind a copy, while it is on this host and holds records."""
     path = path_of(attempt.live)
     original = folders.read_attempt(path) if attempt.live and has_records(path) else None

@@ -59,9 +59,7 @@ class MonitorLauncher:
         self._starts += 1
         supervisor = supervision.current()
         python = supervisor.python if supervisor else sys.executable
-        environ = {
-            name: value for name, value in os.environ.items() if name != supervision.VARIABLE
-        }
+        environ = supervision.unsupervised_environ()
         paths = filter(None, environ.get("PYTHONPATH", "").split(os.pathsep))
         here = folders.working_directory()
         environ["PYTHONPATH"] = os.pathsep.join(os.path.join(here, path) for path in paths)

@@ -134,9 +134,8 @@ class RecordReader:
         return self._bytes(layout.CALLS_AT + index % layout.SLOTS * size, size)
 
     def heartbeat_data(self) -> HeartbeatData:
-        return HeartbeatData(
-            *layout.HEARTBEAT.unpack(self._bytes(layout.HEARTBEAT_AT, layout.HEARTBEAT.size))
-        )
+        data = self._bytes(layout.HEARTBEAT_AT, layout.HEARTBEAT.size)
+        return HeartbeatData(*layout.HEARTBEAT.unpack(data))
 
     def status(self) -> facts.Status:
         status = self._area(layout.STATUS_AREA, facts.Status)
@@ -233,9 +232,8 @@ class RecordReader:
             start = index % layout.SLOTS * size
             number, position = layout.CALL_PLACE.unpack_from(rows, start)
             if number in self._channels and wanted(self._channels[number].key, position):
-                calls.append(
-                    self._call(index, states[index % layout.SLOTS], rows[start : start + size])
-                )
+                row = rows[start : start + size]
+                calls.append(self._call(index, states[index % layout.SLOTS], row))
         return [call for call in calls if call is not None]
 
     def _positions(self) -> list[tuple[int, ...]]:
@@ -280,18 +278,6 @@ class RecordReader:
             signature = decode_signature(text)
         except (ValueError, TypeError):
             return None
-        return view.Call(
-            self._channels[channel],
-            position,
-            signature,
-            state,
-            index,
-            digest,
-            self._sites.get(site) or facts.CallSite(),
-            at,
-            step,
-            epoch,
-            flags,
-            lane,
-            awaited,
-        )
+        head = self._channels[channel], position, signature, state, index, digest
+        call_site = self._sites.get(site) or facts.CallSite()
+        return view.Call(*head, call_site, at, step, epoch, flags, lane, awaited)

@@ -22,7 +22,7 @@ from ddpguard._record.reader import RecordReader, record_prefixes
 from ddpguard._record.writer import create_private
 
 _MOST_ENTRIES = 256
-_LOCK_PATIENCE = 10.0
+_LOCK_TIMEOUT = 10.0
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Request:
 def _locked() -> Iterator[_Registry]:
     path = os.path.join(folders.local_folder(), "attempts.json")
     with open(create_private(path, os.O_RDWR), "r+b") as file:
-        deadline = time.monotonic() + _LOCK_PATIENCE
+        deadline = time.monotonic() + _LOCK_TIMEOUT
         while True:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -83,7 +83,7 @@ def join(request: Request) -> Iterator[str]:
     with _locked() as registry:
         entries = registry.entries
         same_key = (entry for entry in entries if entry.key == request.key)
-        entry = next((e for e in same_key if _welcomes(e, request.identity)), None)
+        entry = next((e for e in same_key if _may_join(e, request.identity)), None)
         if entry is None:
             entry = _start(request, entries)
             entries.append(entry)
@@ -113,48 +113,48 @@ def has_rank_among(candidates: set[facts.Process]) -> bool:
         entries = registry.entries
     for entry in entries:
         attempt = folders.read_attempt(entry.attempt) if live.has_records(entry.attempt) else None
-        for member in _members(entry) if attempt and attempt.is_local else ():
-            process = member.identity.process
-            if process in candidates and member.status.phase == facts.READY:
+        for rank in _ranks_of(entry) if attempt and attempt.is_local else ():
+            process = rank.identity.process
+            if process in candidates and rank.status.phase == facts.READY:
                 return processes.is_alive(process)
     return False
 
 
-def _members(entry: Entry) -> list[view.Rank]:
-    members = []
+def _ranks_of(entry: Entry) -> list[view.Rank]:
+    ranks = []
     with contextlib.suppress(OSError, RunFolderError):
         for prefix in record_prefixes(entry.attempt):
             with contextlib.closing(RecordReader(prefix)) as reader:
-                members.append(reader.read(depth=4))
-    return members
+                ranks.append(reader.read(depth=4))
+    return ranks
 
 
-def _welcomes(entry: Entry, newcomer: facts.Identity) -> bool:
-    members = _members(entry)
+def _may_join(entry: Entry, newcomer: facts.Identity) -> bool:
+    ranks = _ranks_of(entry)
     alive = [
-        member
-        for member in members
-        if member.status.phase != facts.CLOSED and processes.is_alive(member.identity.process)
+        rank
+        for rank in ranks
+        if rank.status.phase != facts.CLOSED and processes.is_alive(rank.identity.process)
     ]
     # The attempt of a rank that failed at once is still this job's, if their lives overlapped.
-    if not members or not (alive or newcomer.process.started < entry.last_joined):
+    if not ranks or not (alive or newcomer.process.started < entry.last_joined):
         return False
-    if any(member.identity.process == newcomer.process for member in members):
+    if any(rank.identity.process == newcomer.process for rank in ranks):
         return False
-    rivals = [m for m in members if m.rank == newcomer.rank and m.status.phase != facts.STARTING]
+    rivals = [r for r in ranks if r.rank == newcomer.rank and r.status.phase != facts.STARTING]
     if not rivals:
-        return newcomer.rank < members[0].identity.world_size or not has_formed(members)
+        return newcomer.rank < ranks[0].identity.world_size or not has_formed(ranks)
     # A second claim to a rank is a fault of this job only while the job is still forming. After
     # that, it is another job on the same port, which must not disturb this one.
     return (
-        len(alive) == len(members)
-        and not has_formed(members)
+        len(alive) == len(ranks)
+        and not has_formed(ranks)
         and not any(rival.status.rendezvous and rival.status.rendezvous.failure for rival in rivals)
     )
 
 
-def has_formed(members: list[view.Rank]) -> bool:
-    if any(call.state == view.DONE for member in members for call in member.calls):
+def has_formed(ranks: list[view.Rank]) -> bool:
+    if any(call.state == view.DONE for rank in ranks for call in rank.calls):
         return True
-    set_up = {m.rank for m in members if m.status.phase not in (facts.STARTING, facts.SETUP)}
-    return len(set_up) >= members[0].identity.world_size
+    set_up = {r.rank for r in ranks if r.status.phase not in (facts.STARTING, facts.SETUP)}
+    return len(set_up) >= ranks[0].identity.world_size

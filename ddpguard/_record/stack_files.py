@@ -36,9 +36,9 @@ def prefix(process: Process) -> str:
     return os.path.join(folders.local_folder("stacks"), _name(process))
 
 
-def publish(prefix: str, probe: PublishedStack) -> None:
+def publish(prefix: str, stack: PublishedStack) -> None:
     with open(create_private(prefix + ".new", os.O_WRONLY | os.O_TRUNC), "wb") as file:
-        file.write(codec.dumps(probe))
+        file.write(codec.dumps(stack))
     os.replace(prefix + ".new", prefix + _SUFFIX)
 
 
@@ -62,5 +62,5 @@ def living() -> Iterator[PublishedStack]:
                 withdraw(os.path.join(folder, base))
             elif suffix == _SUFFIX:
                 with open(os.path.join(folder, name), "rb") as file:
-                    probe = codec.loads(PublishedStack, file.read())
-                yield probe
+                    stack = codec.loads(PublishedStack, file.read())
+                yield stack

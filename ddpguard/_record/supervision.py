@@ -26,6 +26,11 @@ def current() -> Supervisor | None:
     return None
 
 
+def unsupervised_environ() -> dict[str, str]:
+    """Return the environment for a process in which `sitecustomize` must not install the guard."""
+    return {name: value for name, value in os.environ.items() if name != VARIABLE}
+
+
 def announce(supervisor: Supervisor, attempt: str) -> None:
     with contextlib.suppress(OSError):  # the supervisor may be gone
         file = os.open(supervisor.inbox, os.O_WRONLY | os.O_APPEND)

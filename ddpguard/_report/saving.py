@@ -15,8 +15,8 @@ from ddpguard._report.render import html
 _MOST_HOSTS_READ = 8
 
 
-def write_page(surveyed: run.Run, path: str) -> None:
-    data = html.render(pictures.page(surveyed))
+def write_page(loaded: run.Run, path: str) -> None:
+    data = html.render(pictures.page(loaded))
     try:
         if os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
             with open(path, "wb") as file:  # such as /dev/stdout

@@ -158,7 +158,7 @@ def test_a_folded_row_keeps_its_hosts_gpus_and_range_of_waits():
 def test_the_gpu_table_goes_by_uuid_and_host():
     ranks = [rank.sees(2, "1").places(0) for rank in world(3)] + [Rank(3, 4).sees(2).places(5)]
     on_host(ranks[2], "other")
-    seats = {seat.rank: (seat.uuid, seat.remark) for seat in page_of(ranks, []).seats}
+    seats = {seat.rank: (seat.uuid, seat.remark) for seat in page_of(ranks, []).placements}
     assert seats == {
         0: ("GPU-1abcdef", "shared by 2 ranks"),
         1: ("GPU-1abcdef", "shared by 2 ranks"),
@@ -183,4 +183,4 @@ def test_among_ranks_that_all_differ_the_culprit_is_kept_and_the_rest_are_named(
         assert [row.ranks for row in part.shown[:2]] == ["rank 150", "rank 149"]
         assert len(part.shown) <= 16
         assert part.rest.startswith("Not shown: ranks ")
-    assert (page.seats[0].rank, page.times.shown[0].rank) == (150, 150)
+    assert (page.placements[0].rank, page.times.shown[0].rank) == (150, 150)

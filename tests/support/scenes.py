@@ -20,7 +20,7 @@ def surveyed(ranks, findings=None, folder="/home/ada/project"):
     if findings is None:
         findings = [verdict.finding for verdict in verdicts(ranks)]
     history = [events.Event(events.FINDING, finding=finding) for finding in findings]
-    attempt = Attempt(list(ranks), history, folders.Attempt(1, "run", folder=folder))
+    attempt = Attempt(list(ranks), history, folders.AttemptDescription(1, "run", folder=folder))
     return run.Run(run.Report("runs/1", findings), [attempt], attempt)
 
 

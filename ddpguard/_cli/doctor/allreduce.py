@@ -11,11 +11,13 @@ import tempfile
 import time
 from typing import IO, Any, Mapping
 
-from ddpguard._cli.doctor.checks import FAIL, PASS, WARN, Check
+from ddpguard._cli.doctor.checks import FAIL, PASS, WARN, Result
 from ddpguard._linux import own_processes
 
+# A rank prints a line of JSON for each stage that it reaches.
+SETTING_UP, DONE = "set-up", "done"
 _HANG_FIXES = {
-    "set-up": "start every rank, and check that MASTER_ADDR and MASTER_PORT can be reached",
+    SETTING_UP: "start every rank, and check that MASTER_ADDR and MASTER_PORT can be reached",
     "nccl": "try NCCL_P2P_DISABLE=1 (then turn off ACS/IOMMU), set NCCL_SOCKET_IFNAME, and read "
     "the output of NCCL_DEBUG=INFO",
     "gloo": "set GLOO_SOCKET_IFNAME to an interface that all hosts reach",
@@ -37,19 +39,14 @@ def _outcome(output: IO[bytes]) -> tuple[dict[str, Any], str]:
 
 def check(
     backend: str, local_ranks: int, launched: Mapping[str, str], seconds: float
-) -> list[Check]:
+) -> list[Result]:
     """Under a launcher this process adds one rank to the launcher's; otherwise it starts all."""
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         method = "env://" if launched else f"file://{folder}/store"
-        places = (
-            [dict(launched)]
-            if launched
-            else [
-                {"RANK": str(n), "LOCAL_RANK": str(n), "WORLD_SIZE": str(local_ranks)}
-                for n in range(local_ranks)
-            ]
-        )
+        numbers = map(str, range(local_ranks))
+        own = [{"RANK": n, "LOCAL_RANK": n, "WORLD_SIZE": str(local_ranks)} for n in numbers]
+        places = [dict(launched)] if launched else own
         arguments = backend, method, str(2 * seconds)
         command = own_processes.command(sys.executable, own_processes.EXERCISE, *arguments)
         outputs = [stack.enter_context(tempfile.TemporaryFile()) for _ in places]
@@ -71,31 +68,24 @@ def check(
 
 def _judge(
     backend: str, world: int, outcomes: list[tuple[int | None, dict[str, Any], str]], seconds: float
-) -> list[Check]:
+) -> list[Result]:
     what = f"{backend}, {world} rank{'' if world == 1 else 's'}"
     for status, progress, line in sorted(outcomes, key=lambda outcome: not outcome[0]):
         stage = progress["stage"]
-        if stage != "done":
+        if stage != DONE:
             problem = (
                 f"failed in {stage}: {line}" if status else f"still in {stage} after {seconds:g} s"
             )
-            return [
-                Check(
-                    "all-reduce",
-                    FAIL,
-                    f"{what}: {problem}",
-                    _HANG_FIXES.get(stage, _HANG_FIXES[backend]),
-                )
-            ]
+            fix = _HANG_FIXES.get(stage, _HANG_FIXES[backend])
+            return [Result("all-reduce", FAIL, f"{what}: {problem}", fix)]
         if not progress["is_right"]:
-            return [Check("all-reduce", FAIL, f"{what}: the sum is wrong", _HANG_FIXES[backend])]
+            return [Result("all-reduce", FAIL, f"{what}: the sum is wrong", _HANG_FIXES[backend])]
     progress = outcomes[0][1]
     bus_rate = progress["rate"] * 2 * (world - 1) / world
     speed = f"{bus_rate / 1e9:.2f} GB/s bus bandwidth" if world > 1 else "no link to measure"
-    checks = [Check("all-reduce", PASS, f"{what}: correct, {speed}")]
+    checks = [Result("all-reduce", PASS, f"{what}: correct, {speed}")]
     if len(progress["versions"]) > 1:
         detail = "; ".join(f"{host}: {versions}" for versions, host in progress["versions"].items())
-        checks.append(
-            Check("same versions", WARN, detail, "use one environment or image on all hosts")
-        )
+        fix = "use one environment or image on all hosts"
+        checks.append(Result("same versions", WARN, detail, fix))
     return checks

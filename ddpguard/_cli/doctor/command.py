@@ -10,30 +10,31 @@ import socket
 from ddpguard._capture import torch_compat
 from ddpguard._capture.process import driver
 from ddpguard._cli.doctor import allreduce, checks
-from ddpguard._cli.doctor.checks import FAIL, PASS, WARN, Check
+from ddpguard._cli.doctor.checks import FAIL, PASS, WARN, Result
 from ddpguard._diagnose.analysis import device_table
 from ddpguard._monitor.host_probes import free_shared_memory
 from ddpguard._outputs.text import plain
 
 
-def _run_checks(deadline: float) -> list[Check]:
+def _run_checks(deadline: float) -> list[Result]:
     try:
         import torch.distributed
     except Exception as error:
-        return [Check("versions", FAIL, f"torch cannot be imported: {error}", "install torch")]
+        return [Result("versions", FAIL, f"torch cannot be imported: {error}", "install torch")]
     environ, gpus = os.environ, driver.gpus()
     built = torch_compat.built_backends() if torch.distributed.is_available() else ()
+    backends, launcher = checks.backends(built, bool(gpus)), checks.launcher(environ)
     found = [
         checks.versions(torch_compat.versions()),
-        checks.backends(built, bool(gpus)),
+        backends,
         *checks.gpus(gpus, environ),
-        checks.launcher(environ),
+        launcher,
         checks.shared_memory(driver.shared_memory_size(), free_shared_memory()),
         *checks.limits(),
         checks.interfaces(checks.live_interfaces(), environ),
     ]
-    if any(check.status == FAIL and check.name in ("backends", "launcher") for check in found):
-        return [*found, Check("all-reduce", WARN, "skipped", "mend what failed above")]
+    if FAIL in (backends.status, launcher.status):
+        return [*found, Result("all-reduce", WARN, "skipped", "mend what failed above")]
     if gpus is None:  # ROCm has no NVML, and this process never forks
         count = torch.cuda.device_count() if torch.version.hip else 0
     else:
@@ -57,7 +58,6 @@ def main(as_json: bool, deadline: float) -> int:
         for check in found:
             lines.append(f"{check.status}  {check.name:<14} {check.detail}")
             lines += [f"      {'':<14} fix: {check.fix}"] if check.status != PASS else []
-    print(
-        "".join(f"{plain(line)}\n" for line in lines), end=""
-    )  # in one write, as hosts may share a log
+    # In one write, since hosts may share a log.
+    print("".join(f"{plain(line)}\n" for line in lines), end="")
     return 1 if has_failed else 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import socket
-import sys
 import time
 from datetime import timedelta
 
@@ -13,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ddpguard._capture import torch_compat
+from ddpguard._cli.doctor.allreduce import DONE, SETTING_UP
 
 _ROUNDS = 5
 _ELEMENTS = {"nccl": 16 << 20, "gloo": 2 << 20}
@@ -37,11 +37,10 @@ def main(backend: str, method: str, seconds: float) -> None:
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = torch.device("cpu")
     if backend == "nccl":
-        device = torch.device(
-            "cuda", int(os.environ.get("LOCAL_RANK") or 0) % torch.cuda.device_count()
-        )
+        local_rank = int(os.environ.get("LOCAL_RANK") or 0)
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    _say(stage="set-up")
+    _say(stage=SETTING_UP)
     dist.init_process_group(backend, method, timedelta(seconds=seconds), world, rank)
     versions = _versions_by_host(rank, world)
     _say(stage="the first all-reduce")
@@ -54,6 +53,5 @@ def main(backend: str, method: str, seconds: float) -> None:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
     tensor[0].item()
     rate = _ROUNDS * tensor.numel() * tensor.element_size() / (time.perf_counter() - began)
-    _say(stage="done", is_right=is_right, rate=rate, versions=versions)
-    sys.stdout.flush()
+    _say(stage=DONE, is_right=is_right, rate=rate, versions=versions)
     dist.destroy_process_group()

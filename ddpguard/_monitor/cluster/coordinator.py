@@ -13,7 +13,7 @@ from ddpguard._monitor.cluster import selection
 from ddpguard._monitor.cluster.follower import Follower
 from ddpguard._monitor.cluster.leader import Leader
 from ddpguard._monitor.cluster.link import Address, Message
-from ddpguard._monitor.cluster.peer import has_ended
+from ddpguard._monitor.cluster.peer import has_final_state
 from ddpguard._monitor.cluster.summary import Summary, pack
 from ddpguard._monitor.journal import Journal
 from ddpguard._monitor.new_orders import NewCallOrders
@@ -45,12 +45,8 @@ def _address(job: view.Job) -> Address | None:
     local, port = environ.get("LOCAL_WORLD_SIZE"), store.get("port", "")
     is_slow = first.since(asked.at) > _LOCAL_RANKS_START_WITHIN
     is_known = local is not None or first.status.phase != facts.SETUP or is_slow
-    if (
-        not is_known
-        or local == str(first.identity.world_size)
-        or not port.isdigit()
-        or not 0 < int(port) < 65536
-    ):
+    is_one_host = local == str(first.identity.world_size)
+    if not is_known or is_one_host or not port.isdigit() or not 0 < int(port) < 65536:
         return None
     torch = tuple(map(int, re.findall(r"\d+", first.identity.versions.get("torch", ""))[:2]))
     team = asked.values.get("team", "")
@@ -69,8 +65,8 @@ class Coordinator:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._link: Leader | Follower | None = None
-        self._digest = selection.Digest()
-        self._landmarks = NewCallOrders()
+        self._selector = selection.CallSelector()
+        self._new_orders = NewCallOrders()
         self._version = self._asked_version = 0
         self._state: object = None
         self._sent_at = 0.0
@@ -112,26 +108,26 @@ class Coordinator:
             self._link.start()
         if self._link is not None and self._link.job != self._joined:
             self._joined = self._link.job
-            self._digest.renew()
+            self._selector.renew()
             self._journal.emit(events.Event(events.JOINED, job=self._joined))
 
-    def widen(
-        self, job: view.Job, members: list[RankProcess], is_asking: bool, now: float
+    def exchange(
+        self, job: view.Job, processes: list[RankProcess], is_asking: bool, now: float
     ) -> view.Job:
         """Tells the others of `job`, this host's part, and gives what is known of the whole."""
         self._connect(job)
         link = self._link
-        by_process = {member.process: member for member in members}
+        by_process = {p.process: p for p in processes}
         pairs = [(by_process[rank.identity.process], rank) for rank in job.ranks]
-        self._landmarks.notice(job.ranks, now)
-        history = [self._landmarks.calls(*pair) for pair in pairs]
+        self._new_orders.notice(job.ranks, now)
+        history = [self._new_orders.calls(*pair) for pair in pairs]
         if link is None:
             return _with_history(job, history)
         if any(rank.status.phase in (facts.READY, facts.LEFT) for rank in job.ranks):
             link.note_set_up(now)
         wanted = link.lead.wanted if link.lead else {}
         history = [
-            selection.merged(self._digest.history(*pair, wanted), marked)
+            selection.merged(self._selector.history(*pair, wanted), marked)
             for pair, marked in zip(pairs, history)
         ]
         is_asking = is_asking or all(rank.process == view.GONE for rank in job.ranks)
@@ -153,19 +149,19 @@ class Coordinator:
     ) -> None:
         """At once if the state has changed, and otherwise twice in a period."""
         ranks = [
-            (r.process, r.status.phase, has_ended(r), selection.is_unhealthy(r)) for r in job.ranks
+            (r.process, r.status.phase, has_final_state(r), selection.is_unhealthy(r))
+            for r in job.ranks
         ]
-        state = (ranks, is_asking, job.interrupted, getattr(link, "heard", 0))
+        state = (ranks, is_asking, job.interrupted, link.heard if isinstance(link, Follower) else 0)
         is_urgent = state != self._state
         if not is_urgent and now - self._sent_at < link.period / 2:
             return
         self._version += 1
         self._asked_version = self._version if is_urgent else self._asked_version
         self._state, self._sent_at = state, now
-        is_full = any(map(selection.is_unhealthy, job.ranks)) or bool(
-            link.lead and link.lead.wants_all
-        )
-        packed = self._digest.pack(job.ranks, history, is_full)
+        wants_all = link.lead is not None and link.lead.wants_all
+        is_full = wants_all or any(map(selection.is_unhealthy, job.ranks))
+        packed = self._selector.pack(job.ranks, history, is_full)
         starting = {str(number): site for number, site in job.starting.items()}
         news = Summary(self._version, now, packed, starting, is_asking, job.interrupted)
         self._publish(news, job, is_urgent)
@@ -177,7 +173,7 @@ class Coordinator:
             link.publish(news, is_urgent)
         elif link is not None:
             # Others need it only once the leader is gone, so it is kept brief until ranks end.
-            is_ending = any(map(has_ended, job.ranks))
+            is_ending = any(map(has_final_state, job.ranks))
             brief = list(map(selection.brief, job.ranks))
             link.lead.own = (
                 news if is_ending else dataclasses.replace(news, packed=pack(brief, False))
@@ -185,7 +181,7 @@ class Coordinator:
             if is_urgent and is_ending:
                 link.send(Message(own=news))
 
-    def review(self, job: view.Job, verdicts: list[Verdict], now: float) -> list[Verdict]:
+    def to_announce(self, job: view.Job, verdicts: list[Verdict], now: float) -> list[Verdict]:
         """The verdicts that this monitor is to announce."""
         link = self._link
         if isinstance(link, Leader):
@@ -202,7 +198,7 @@ class Coordinator:
             self._searching_since = 0.0
         else:  # the call may yet be found on the other hosts
             self._searching_since = self._searching_since or time.monotonic()
-            if time.monotonic() - self._searching_since < 4 * link.patience:
+            if time.monotonic() - self._searching_since < 4 * link.silence_timeout:
                 verdicts = [
                     v for v in verdicts if v.is_error or v.finding.code != "collective-mismatch"
                 ]

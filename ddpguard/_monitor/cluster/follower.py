@@ -29,7 +29,7 @@ class Follower(Link):
         self.heard = 0
         self._slot = 0
         self._candidate: tuple[str, int] | None = None
-        self._leader, self._beat_at = Peer(), 0.0
+        self._leader, self._heartbeat_at = Peer(), 0.0
         self._summary: Summary | None = None
         self._sent: tuple[int, int] | None = None
         self._events: list[events.Event] = []
@@ -41,10 +41,10 @@ class Follower(Link):
         if is_urgent:
             self.hurry()
 
-    def close(self, patience: float = 1.0) -> None:
+    def close(self, timeout: float = 1.0) -> None:
         if (last := self._summary) is not None:
             self._summary = dataclasses.replace(last, version=last.version + 1, closed=True)
-        super().close(patience)
+        super().close(timeout)
 
     def new_events(self) -> list[events.Event]:
         with self._lock:
@@ -56,10 +56,9 @@ class Follower(Link):
         return bool(self._events)
 
     def is_led(self, now: float) -> bool:
-        is_fresh = now - max(self._beat_at, self.awake_since) < self.patience
-        return (
-            self.lead is not None and not self.lead.closed and is_fresh and not self.is_store_gone
-        )
+        is_fresh = now - max(self._heartbeat_at, self.awake_since) < self.silence_timeout
+        is_open = self.lead is not None and not self.lead.closed
+        return is_open and is_fresh and not self.is_store_gone
 
     def is_signing_in(self, now: float) -> bool:
         return self.lead is None and self.is_assembling(now) and not self.is_store_gone
@@ -69,14 +68,15 @@ class Follower(Link):
 
     def add_to(self, job: view.Job, now: float) -> None:
         """For a verdict of its own, with the leader's host as it was last known."""
-        silence = now - max(self._beat_at or self.set_up_at or self.started_at, self.awake_since)
-        patience = 0.0 if self.is_store_gone else self.patience
+        heard_at = self._heartbeat_at or self.set_up_at or self.started_at
+        silence = now - max(heard_at, self.awake_since)
+        timeout = 0.0 if self.is_store_gone else self.silence_timeout
         with self._lock:
-            self._leader.add_to(job, silence, patience, self.problem)
-        if self.lead is None and self.problem and silence > patience:
+            self._leader.add_to(job, silence, timeout, self.problem)
+        if self.lead is None and self.problem and silence > timeout:
             job.silent.append(view.Silence([], silence, self.problem))
 
-    def _turn(self, store: Store) -> None:
+    def _exchange(self, store: Store) -> None:
         if self.job and self.lead and not self.lead.closed:
             self._send(store)
         lead = decode_value(Lead, store.get([self.address.lead_key])[0])
@@ -86,7 +86,7 @@ class Follower(Link):
             return
         now = time.monotonic()
         if self.lead is None or lead.beat != self.lead.beat:
-            self._beat_at = now
+            self._heartbeat_at = now
         self.period = min(max(SHORTEST_PERIOD, lead.period), _LONGEST_PERIOD)
         with self._lock:
             self._leader.hear(lead.own, now)
@@ -105,9 +105,7 @@ class Follower(Link):
         if lead.closed or seen is None or seen == self._candidate or len(lead.job) > 32:
             return False
         try:
-            if self._rank in parse_ranges(
-                lead.claimed
-            ):  # a restart has overtaken the old leader's end
+            if self._rank in parse_ranges(lead.claimed):  # a restart has overtaken the old leader
                 return False
         except ValueError:
             return False
@@ -142,7 +140,7 @@ class Follower(Link):
         if self._listening is not None:
             self._listening.close()
 
-    def _tidy(self, store: Store) -> None:
+    def _clean_up(self, store: Store) -> None:
         self._stop_listening()
         if self.job and self.lead and self.lead.closed:  # otherwise the leader clears it away
             store.delete([slot_key(self.job, self._slot)])

@@ -35,7 +35,7 @@ class Leader(Link):
         self._peers: dict[int, Peer] = {}
         self._values: dict[int, bytes | None] = {}
         self._outbox: list[Message] = []
-        self._looked_at: dict[str, int] = {}
+        self._polled_versions: dict[str, int] = {}
         self._has_cleared = False
 
     def send(self, message: Message) -> None:
@@ -47,11 +47,12 @@ class Leader(Link):
         with self._lock:
             self.has_news, self._own_ranks = False, len(job.ranks)
             for peer in self._peers.values():
-                peer.add_to(
-                    job, now - max(peer.heard_at, self.awake_since), self.patience, self.problem
-                )
+                silence = now - max(peer.heard_at, self.awake_since)
+                peer.add_to(job, silence, self.silence_timeout, self.problem)
             summaries = {slot: peer.summary for slot, peer in self._peers.items() if peer.summary}
-            self._looked_at = {str(slot): s.version for slot, s in summaries.items() if s.asking}
+            self._polled_versions = {
+                str(slot): s.version for slot, s in summaries.items() if s.asking
+            }
         everyone = [*job.ranks, *(rank for host in job.silent for rank in host.ranks)]
         set_up = {r.rank for r in everyone if r.status.phase not in (facts.STARTING, facts.SETUP)}
         self.lead.claimed = format_ranges(sorted(set_up))
@@ -60,29 +61,28 @@ class Leader(Link):
 
     def answer(self) -> None:
         """Release the ranks of the hosts whose summaries the last look covered."""
-        if self._looked_at != self.lead.answered:
-            self.lead.answered = self._looked_at
+        if self._polled_versions != self.lead.answered:
+            self.lead.answered = self._polled_versions
             self.hurry()
 
     @property
     def adopted_error(self) -> Finding | None:
         with self._lock:
-            return next(
-                (p.summary.error for p in self._peers.values() if p.summary and p.summary.error),
-                None,
-            )
+            errors = (peer.summary.error for peer in self._peers.values() if peer.summary)
+            return next(filter(None, errors), None)
 
     def all_have_heard(self, now: float) -> bool:
         """Until then the store must stay up, also for a host that has yet to sign in."""
         with self._lock:
             peers = self._peers.values()
-            present = [p.summary for p in peers if p.summary and now - p.heard_at < self.patience]
+            timeout = self.silence_timeout
+            present = [p.summary for p in peers if p.summary and now - p.heard_at < timeout]
             deaf = [s for s in present if s.heard < self.lead.messages and not s.closed]
             is_whole = self._own_ranks + sum(len(p.ranks) for p in peers) >= self._world_size
             is_early = self.set_up_at is not None and now - self.set_up_at < _LATECOMERS_COME_WITHIN
             return bool(self.problem) or not (deaf or self._outbox or (is_early and not is_whole))
 
-    def _turn(self, store: Store) -> None:
+    def _exchange(self, store: Store) -> None:
         lead = self.lead
         if not self._has_cleared:  # torchrun's store outlives an attempt
             earlier = decode_value(Lead, store.get([self.address.lead_key])[0])
@@ -96,9 +96,8 @@ class Leader(Link):
                 del self._outbox[0]
         lead.beat += 1
         store.set(self.address.lead_key, encode_value(lead))
-        lead.slots = max(
-            0, min(store.add(slot_key(self.job, "slots"), 0), self._world_size, _MOST_HOSTS)
-        )
+        signed_in = store.add(slot_key(self.job, "slots"), 0)
+        lead.slots = max(0, min(signed_in, self._world_size, _MOST_HOSTS))
         lead.period = self.period = period_for(lead.slots)
         slots = range(1, lead.slots + 1)
         values = store.get([slot_key(self.job, slot) for slot in slots])
@@ -106,17 +105,13 @@ class Leader(Link):
         for slot, value in zip(slots, values):
             if value != self._values.get(slot):
                 self._values[slot] = value
-                self._hear(slot, decode_value(Summary, value), now)
+                news = decode_value(Summary, value)
+                with self._lock:
+                    self.has_news |= self._peers.setdefault(slot, Peer()).hear(news, now)
 
-    def _hear(self, slot: int, news: Summary | None, now: float) -> None:
-        with self._lock:
-            self.has_news |= self._peers.setdefault(slot, Peer()).hear(news, now)
-
-    def _tidy(self, store: Store) -> None:
+    def _clean_up(self, store: Store) -> None:
         lead = self.lead
-        # Its last word stays, for hosts whose ranks go on; the next attempt's leader replaces it.
-        store.set(
-            self.address.lead_key,
-            encode_value(Lead(self.job, lead.beat + 1, self.period, lead.own, True)),
-        )
+        # This value stays, for hosts whose ranks go on; the next attempt's leader replaces it.
+        last = Lead(self.job, lead.beat + 1, self.period, lead.own, closed=True)
+        store.set(self.address.lead_key, encode_value(last))
         store.delete(_keys_of(lead))

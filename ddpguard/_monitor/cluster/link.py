@@ -13,8 +13,8 @@ from ddpguard._monitor.cluster.summary import Summary
 from ddpguard._record import events
 
 SHORTEST_PERIOD = 0.5
-QUICK_SHARE = 0.2  # of the period, while a rank is held, or a verdict is ripening
-_PATIENCE, _LONGEST_PAUSE = 5.0, 8.0
+QUICK_SHARE = 0.2  # of the period, while a rank is held, or a verdict is not final yet
+_TIMEOUT, _LONGEST_PAUSE = 5.0, 8.0
 _MONITORS_START_WITHIN = 5.0  # of set-up's end; no longer than a rank is held for a verdict
 
 
@@ -27,7 +27,7 @@ class Address:
     team: str = ""  # tells apart the jobs that share the store under prefixes
 
     def connect(self) -> Store:
-        return Store(self.host, self.port, self.torch, _PATIENCE)
+        return Store(self.host, self.port, self.torch, _TIMEOUT)
 
     @property
     def lead_key(self) -> str:
@@ -39,7 +39,7 @@ class Message:
     """Pushed by the leader, at once."""
 
     event: Optional[events.Event] = None
-    provisional: Optional[Finding] = None  # stands if the store dies before the verdict is ripe
+    provisional: Optional[Finding] = None  # stands if the store dies before the verdict is final
     own: Optional[Summary] = None
 
 
@@ -53,7 +53,7 @@ def period_for(hosts: int) -> float:
 
 
 class Link:
-    """Subclasses implement `_turn`. They hold `_lock` only around their own state."""
+    """Subclasses implement `_exchange`. They hold `_lock` only around their own state."""
 
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -86,17 +86,17 @@ class Link:
     def is_assembling(self, now: float) -> bool:
         """Hosts that have not been heard from may still be on their way."""
         if self.set_up_at is None:
-            return now - self.started_at < self.patience
-        return now - self.set_up_at < max(self.patience, _MONITORS_START_WITHIN)
+            return now - self.started_at < self.silence_timeout
+        return now - self.set_up_at < max(self.silence_timeout, _MONITORS_START_WITHIN)
 
-    def close(self, patience: float = 1.0) -> None:
+    def close(self, timeout: float = 1.0) -> None:
         self._closed.set()
         self._retry.set()
         self._wake.set()
-        self._thread.join(patience)
+        self._thread.join(timeout)
 
     @property
-    def patience(self) -> float:
+    def silence_timeout(self) -> float:
         """How long a host may be quiet before it counts as silent."""
         return 1.5 + 3 * self.period
 
@@ -108,10 +108,10 @@ class Link:
             is_last = self._closed.is_set()
             try:
                 store = store or self.address.connect()
-                self._turn(store)
+                self._exchange(store)
                 self.problem, self.is_store_gone, pause = "", False, 0.0
                 if is_last:
-                    self._tidy(store)
+                    self._clean_up(store)
             except OSError as error:
                 self.is_store_gone = isinstance(error, ConnectionError)
                 fate = "is gone" if self.is_store_gone else "does not answer"
@@ -128,8 +128,8 @@ class Link:
         if store is not None:
             store.close()
 
-    def _turn(self, store: Store) -> None:
+    def _exchange(self, store: Store) -> None:
         raise NotImplementedError
 
-    def _tidy(self, store: Store) -> None:
+    def _clean_up(self, store: Store) -> None:
         raise NotImplementedError

@@ -31,37 +31,29 @@ class Peer:
         self.written_at = news.sent + self._offset
         return True
 
-    @property
-    def has_ended(self) -> bool:
-        """Its last word stays true, so its silence means nothing."""
-        return bool(self.ranks) and all(map(has_ended, self.ranks))
-
-    def add_to(self, job: view.Job, silence: float, patience: float, problem: str = "") -> None:
+    def add_to(self, job: view.Job, silence: float, timeout: float, problem: str = "") -> None:
         if self.summary is None:
             return
         job.interrupted |= self.summary.interrupted
-        ended = [rank for rank in self.ranks if has_ended(rank)]
+        ended = [rank for rank in self.ranks if has_final_state(rank)]
         for rank in ended:
             rank.now, ending = max(rank.now, self.written_at + silence), rank.status.exit
-            if ending and rank.death is None and silence > patience:  # the store went with it
-                rank.process, rank.death = (
-                    view.GONE,
-                    view.Death(ending.at, status=ending.status or 0),
-                )
-        running = [rank for rank in self.ranks if not has_ended(rank)]
-        if running and silence > patience:
+            if ending and rank.death is None and silence > timeout:  # the store went with it
+                rank.process = view.GONE
+                rank.death = view.Death(ending.at, status=ending.status or 0)
+        running = [rank for rank in self.ranks if not has_final_state(rank)]
+        if running and silence > timeout:
             job.ranks += ended
             job.silent.append(view.Silence(running, silence, problem))
             return
         job.ranks += self.ranks
-        job.starting.update(
-            (int(n), site) for n, site in self.summary.starting.items() if n.isdigit()
-        )
+        starting = self.summary.starting
+        job.starting.update((int(n), site) for n, site in starting.items() if n.isdigit())
         if running:
             job.heard_at = min(job.heard_at, self.written_at)
 
 
-def has_ended(rank: view.Rank) -> bool:
+def has_final_state(rank: view.Rank) -> bool:
     status = rank.status
     has_left = status.leaving or status.exit or status.phase == facts.CLOSED
     return bool(rank.process == view.GONE or has_left or status.off)

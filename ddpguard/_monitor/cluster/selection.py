@@ -15,8 +15,8 @@ from ddpguard._monitor.cluster import summary
 from ddpguard._monitor.rank_process import RankProcess
 from ddpguard._record import layout
 
-# Hosts look at different moments, so their latest calls seldom overlap. The digests at these round
-# positions do, whatever the pace of the job.
+# Hosts poll at different times, so their latest calls seldom overlap. The digests at these round
+# positions do, however fast the job runs.
 _STRIDES, _MARKS_PER_STRIDE = (16, 256, 4096), 3
 _MOST_CALLS, _LASTING_IS_NEWS_FOR = 96, 10.0
 _NO_SITE = facts.CallSite()
@@ -26,14 +26,11 @@ def is_unhealthy(rank: view.Rank) -> bool:
     if rank.process != view.RUNNING or rank.status.phase != facts.READY or endings.has_left(rank):
         return True
     failed = any(call.state == view.FAILED for call in rank.calls)
-    return (
-        failed
-        or rank.status.exit is not None
-        or any(rank.since(c.at) > 0.2 for c in waited_calls(rank))
-    )
+    has_waited = any(rank.since(call.at) > 0.2 for call in waited_calls(rank))
+    return failed or rank.status.exit is not None or has_waited
 
 
-class Digest:
+class CallSelector:
     def __init__(self) -> None:
         self._marks: dict[RankProcess, dict[tuple[str, int], collections.deque[view.Call]]] = {}
         self._scanned: dict[RankProcess, int] = {}
@@ -44,26 +41,25 @@ class Digest:
         self._lasting_changed_at = time.monotonic()
 
     def history(
-        self, member: RankProcess, rank: view.Rank, wanted: Mapping[str, Sequence[int]]
+        self, rank_process: RankProcess, rank: view.Rank, wanted: Mapping[str, Sequence[int]]
     ) -> list[view.Call]:
         """The calls that other hosts need besides the rank's latest."""
-        marks = self._marks.setdefault(member, {})
-        after = self._scanned.get(member, 0)
-        for call in member.reader.calls_where(
-            after, lambda _, position: position % _STRIDES[0] == 0
-        ):
-            self._scanned[member] = call.index
+        marks = self._marks.setdefault(rank_process, {})
+        after = self._scanned.get(rank_process, 0)
+        for call in rank_process.reader.calls_where(after, lambda _, at: at % _STRIDES[0] == 0):
+            self._scanned[rank_process] = call.index
             for stride in _STRIDES:
                 if call.position % stride == 0 and call.channel.target is None:
-                    kept = marks.setdefault(
-                        (call.channel.key, stride), collections.deque(maxlen=_MARKS_PER_STRIDE)
+                    empty: collections.deque[view.Call] = collections.deque(
+                        maxlen=_MARKS_PER_STRIDE
                     )
+                    kept = marks.setdefault((call.channel.key, stride), empty)
                     kept.append(dataclasses.replace(call, site=_NO_SITE, state=view.DONE))
-        self._scanned[member] = max(self._scanned.get(member, 0), rank.total_calls)
+        self._scanned[rank_process] = max(self._scanned.get(rank_process, 0), rank.total_calls)
         calls = [call for kept in marks.values() for call in kept if call.index <= rank.total_calls]
         ranges = {key: span for key, span in wanted.items() if len(span) == 2}
         if ranges:
-            asked = member.reader.calls_where(
+            asked = rank_process.reader.calls_where(
                 0, lambda key, at: key in ranges and ranges[key][0] <= at <= ranges[key][1]
             )
             calls += [call for call in asked[: layout.SLOTS // 2] if call.index <= rank.total_calls]

@@ -31,11 +31,11 @@ def _sized(data: bytes) -> bytes:
 class Store:
     """For one thread. Every method raises OSError if the store fails or is too slow."""
 
-    def __init__(self, host: str, port: int, torch: tuple[int, ...], patience: float) -> None:
+    def __init__(self, host: str, port: int, torch: tuple[int, ...], timeout: float) -> None:
         release = max(release for release in _REQUESTS if release <= torch)
         self._codes = {name: bytes([code]) for name, code in _REQUESTS[release].items()}
-        self._patience = patience
-        self._socket = socket.create_connection((host, port), patience)
+        self._timeout = timeout
+        self._socket = socket.create_connection((host, port), timeout)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._replies = self._socket.makefile("rb")
         self.requests = 0
@@ -98,4 +98,4 @@ class Store:
         self._socket.sendall(self._codes["wait"] + _SIZE.pack(1) + _sized(key.encode()))
         self._socket.settimeout(None)
         self._read(1)
-        self._socket.settimeout(self._patience)
+        self._socket.settimeout(self._timeout)

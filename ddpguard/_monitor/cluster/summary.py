@@ -23,6 +23,10 @@ T = TypeVar("T")
 FORMAT = 1
 _MOST_UNPACKED = 32 << 20
 _PROCESS_STATES = (view.RUNNING, view.STOPPED, view.GONE)
+# These fields are sent by position, so their order is part of the format.
+_CALL_NUMBERS = ["awaited_after", "position", "state", "index", "digest", "step", "epoch"]
+_CALL_NUMBERS += ["flags", "lane"]
+_RANK_TIMES = ["now", "heartbeat", "awake_since", "progress_at"]
 
 
 @dataclass
@@ -39,7 +43,7 @@ class Summary:
     sent: float  # on the sender's clock, like every time in it
     packed: Packed = field(default_factory=Packed)
     starting: Dict[str, facts.CallSite] = field(default_factory=dict)
-    asking: bool = False  # a rank is held until the leader has looked at this
+    asking: bool = False  # a rank is held until the leader has judged this summary
     interrupted: bool = False
     heard: int = 0  # of the leader's messages
     error: Optional[Finding] = None  # which it had to give by itself
@@ -51,16 +55,16 @@ class Lead:
     """From the leader to all."""
 
     job: str
-    beat: int
+    beat: int  # the leader's heartbeat: it rises with each write
     period: float
     own: Optional[Summary] = None
     closed: bool = False
     slots: int = 0
-    claimed: str = ""  # the ranks that have set up under this leader, folded
+    claimed: str = ""  # the ranks that have set up under this leader, as ranges
     messages: int = 0
     answered: Dict[str, int] = field(default_factory=dict)  # the summary's version, by slot
     wanted: Dict[str, Tuple[int, ...]] = field(default_factory=dict)  # positions, by channel
-    wants_all: bool = False  # something is amiss, so send stacks and recent calls
+    wants_all: bool = False  # something is wrong, so send stacks and recent calls
 
 
 def encode_value(record: object) -> bytes:
@@ -88,12 +92,16 @@ class _Lasting:
 
 
 @dataclass
-class _Passing:
+class _Transient:
     stacks: facts.Stacks = field(default_factory=facts.Stacks)
     workers: List[facts.Thread] = field(default_factory=list)
     sections: facts.Sections = field(default_factory=facts.Sections)
     terminated_at: Optional[float] = None
     death: Optional[view.Death] = None
+
+
+def _encoded(record: object) -> bytes:
+    return encode_signature(record) if isinstance(record, view.Signature) else codec.dumps(record)
 
 
 def pack(ranks: list[view.Rank], with_lasting: bool) -> Packed:
@@ -102,26 +110,22 @@ def pack(ranks: list[view.Rank], with_lasting: bool) -> Packed:
 
     def part(record: object) -> int:
         if id(record) not in by_identity:
-            text = (
-                encode_signature(record)
-                if isinstance(record, view.Signature)
-                else codec.dumps(record)
-            )
+            text = _encoded(record)
             by_identity[id(record)] = record, places.setdefault(text.decode(), len(places))
         return by_identity[id(record)][1]
 
-    def row(c: view.Call) -> list[Any]:
-        numbers = [c.position, c.state, c.index, c.digest, c.step, c.epoch, c.flags, c.lane]
-        return [part(c.channel), part(c.signature), part(c.site), c.at, c.awaited_after, *numbers]
+    def row(call: view.Call) -> list[object]:
+        numbers = (getattr(call, name) for name in _CALL_NUMBERS)
+        return [part(call.channel), part(call.signature), part(call.site), call.at, *numbers]
 
     rows = [
         [
             [part(rank.identity), part(rank.status), _PROCESS_STATES.index(rank.process)],
             part(
-                _Passing(rank.stacks, rank.workers, rank.sections, rank.terminated_at, rank.death)
+                _Transient(rank.stacks, rank.workers, rank.sections, rank.terminated_at, rank.death)
             ),
             part(_Lasting(rank.groups, rank.models)) if with_lasting else None,
-            [rank.now, rank.heartbeat, rank.awake_since, rank.progress_at],
+            [getattr(rank, name) for name in _RANK_TIMES],
             [rank.other_threads, rank.total_calls, rank.step],
             rank.positions,
             [row(call) for call in rank.calls],
@@ -139,11 +143,8 @@ def pack(ranks: list[view.Rank], with_lasting: bool) -> Packed:
 
 @functools.lru_cache(maxsize=1 << 16)
 def _decoded(kind: Any, text: str) -> Any:
-    record = (
-        decode_signature(text.encode())
-        if kind is view.Signature
-        else codec.loads(kind, text.encode())
-    )
+    data = text.encode()
+    record = decode_signature(data) if kind is view.Signature else codec.loads(kind, data)
     if isinstance(record, facts.Channel) and not record.members:
         raise ValueError("a channel without members")
     return record
@@ -160,46 +161,35 @@ def _training(own: str, *weights: str) -> Training:
     return dataclasses.replace(record, weights=tuple(map(_weights, weights)))
 
 
+def _by_name(names: list[str], values: list[T]) -> dict[str, T]:
+    if len(values) != len(names):
+        raise ValueError("a row of the wrong length")
+    return dict(zip(names, values))
+
+
 def unpack(packed: Packed, earlier: list[view.Rank]) -> list[view.Rank] | None:
     """With the sender's times; None if it is malformed. `earlier` supplies what was left out."""
     known = {rank.identity.process: rank for rank in earlier}
 
-    def part(kind: type[T], place: Any) -> T:
+    def part(kind: type[T], place: int) -> T:
         record: T = _decoded(kind, packed.parts[place])  # type: ignore[arg-type]
         return record
 
     def call(row: Any) -> view.Call:
-        awaited, position, state, index, digest, step, epoch, flags, lane = map(int, row[4:])
         channel, signature = part(facts.Channel, row[0]), part(view.Signature, row[1])
         site, at = part(facts.CallSite, row[2]), float(row[3])
-        return view.Call(
-            channel,
-            position,
-            signature,
-            state,
-            index,
-            digest,
-            site,
-            at,
-            step,
-            epoch,
-            flags,
-            lane,
-            awaited,
-        )
+        numbers = _by_name(_CALL_NUMBERS, list(map(int, row[4:])))
+        return view.Call(channel, signature=signature, site=site, at=at, **numbers)
 
     def rank(row: Any) -> view.Rank:
-        (identity, status, process), passing, lasting, times, counts, positions, *rest = row
+        (identity, status, process), transient, lasting, times, counts, positions, *rest = row
         calls, backward, training = rest
         found = view.Rank(
             part(facts.Identity, identity), part(facts.Status, status), _PROCESS_STATES[process]
         )
-        found.now, found.heartbeat, found.awake_since, found.progress_at = map(float, times)
-        found.other_threads, found.total_calls, found.step = (
-            bool(counts[0]),
-            int(counts[1]),
-            int(counts[2]),
-        )
+        vars(found).update(_by_name(_RANK_TIMES, list(map(float, times))))
+        found.other_threads = bool(counts[0])
+        found.total_calls, found.step = int(counts[1]), int(counts[2])
         found.positions = {key: int(position) for key, position in positions.items()}
         found.calls, found.backward = list(map(call, calls)), call(backward) if backward else None
         before = known.get(found.identity.process)
@@ -207,12 +197,8 @@ def unpack(packed: Packed, earlier: list[view.Rank]) -> list[view.Rank] | None:
             found.training = before.training
         else:
             found.training = _training(*(packed.parts[place] for place in training[1:]))
-        vars(found).update(vars(part(_Passing, passing)))
-        source = (
-            known.get(found.identity.process, _Lasting())
-            if lasting is None
-            else part(_Lasting, lasting)
-        )
+        vars(found).update(vars(part(_Transient, transient)))
+        source = (before or _Lasting()) if lasting is None else part(_Lasting, lasting)
         found.groups, found.models = source.groups, source.models
         if (found.process == view.GONE) != (found.death is not None):
             raise ValueError("a rank that is gone has a death, and no other")

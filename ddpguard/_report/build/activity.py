@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from ddpguard._diagnose.analysis import device_table
 from ddpguard._diagnose import wording
-from ddpguard._report.render.picture import Activity
-from ddpguard._report.render.picture import Selection
-from ddpguard._model.ranks import format_ranges
-from ddpguard._model.ranks import name_ranks
+from ddpguard._diagnose.analysis import device_table
 from ddpguard._model import view
-from ddpguard._report.build.scene import Scene
-from ddpguard._report.build.scene import Spot
-from ddpguard._report.build.scene import innermost
-from ddpguard._report.build.scene import numbers
+from ddpguard._model.ranks import format_ranges, name_ranks
+from ddpguard._report.build.scene import Scene, Spot, innermost, numbers
+from ddpguard._report.render.picture import Activity, Selection
 
 
 def activities(scene: Scene, most: int) -> Selection[Activity]:
-    classes, rest = scene.fold(
+    classes, rest = scene.group_alike(
         lambda spot: (spot.rank.step, spot.phase, _collective(spot), scene.place(spot.site)), most
     )
     return Selection([_row(scene, alike) for alike in classes], rest)

@@ -5,18 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ddpguard._diagnose import wording
-from ddpguard._diagnose.analysis.waits import Wait
-from ddpguard._diagnose.analysis.waits import partners
-from ddpguard._report.render.picture import Arrow
-from ddpguard._report.render.picture import Selection
+from ddpguard._diagnose.analysis.waits import Wait, partners
+from ddpguard._model import facts, view
 from ddpguard._model.ranks import name_ranks
-from ddpguard._model import facts
-from ddpguard._model import view
-from ddpguard._report.build.scene import Scene
-from ddpguard._report.build.scene import Spot
-from ddpguard._report.build.scene import call_name
-from ddpguard._report.build.scene import counted
-from ddpguard._report.build.scene import numbers
+from ddpguard._report.build.scene import Scene, Spot, call_name, counted, numbers
+from ddpguard._report.render.picture import Arrow, Selection
 
 _MOST_ARROWS = 10
 
@@ -86,7 +79,8 @@ def _targets(scene: Scene) -> dict[Spot, _Target]:
 
 def _was_lost(scene: Scene, spot: Spot) -> bool:
     """It died or froze inside a call that it had no reason to wait in."""
-    is_held = spot.wait is not None and bool(spot.wait.collective.absent or spot.wait.collective.unknown)
+    collective = spot.wait.collective if spot.wait else None
+    is_held = collective is not None and bool(collective.absent or collective.unknown)
     is_gone = spot.is_culprit and spot.rank.process != view.RUNNING
     return is_gone and not is_held and scene.disagreement is None
 
@@ -132,7 +126,8 @@ def _arrow(scene: Scene, spots: list[Spot], target: _Target) -> Arrow:
         if target.reason
         else list(dict.fromkeys(_whereabouts(scene.spots[number]) for number in target.ranks))
     )
-    any_of = "any of " if first.wait and first.wait.collective.any_will_do and target.ranks[1:] else ""
+    any_will_do = first.wait is not None and first.wait.collective.any_will_do
+    any_of = "any of " if any_will_do and target.ranks[1:] else ""
     return Arrow(
         waiters=name_ranks(numbers(spots)),
         waiter_is_culprit=scene.culprits.issuperset(numbers(spots)),

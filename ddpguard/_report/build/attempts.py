@@ -11,23 +11,12 @@ from dataclasses import dataclass
 from typing import Sequence
 
 from ddpguard._diagnose import wording
-from ddpguard._model.errors import RunFolderError
-from ddpguard._model.finding import ERROR
-from ddpguard._model.finding import Finding
-from ddpguard._model import clocks
-from ddpguard._record import deaths
-from ddpguard._record import events
-from ddpguard._model import facts
-from ddpguard._record import folders
-from ddpguard._record import layout
-from ddpguard._record import live
 from ddpguard._linux import processes
-from ddpguard._record import traces
-from ddpguard._model import view
-from ddpguard._record.reader import RECENT_CALLS
-from ddpguard._record.reader import RecordReader
-from ddpguard._record.reader import check_sizes
-from ddpguard._record.reader import record_prefixes
+from ddpguard._model import clocks, facts, view
+from ddpguard._model.errors import RunFolderError
+from ddpguard._model.finding import ERROR, Finding
+from ddpguard._record import deaths, events, folders, layout, live, traces
+from ddpguard._record.reader import RECENT_CALLS, RecordReader, check_sizes, record_prefixes
 
 UNREACHABLE = "node-unreachable"
 _CALLS_TO_DRAW_FROM = 1 << 16  # of all ranks together
@@ -40,7 +29,7 @@ class Attempt:
 
     ranks: list[view.Rank]
     history: list[events.Event]
-    description: folders.Attempt
+    description: folders.AttemptDescription
 
     @property
     def name(self) -> str:
@@ -87,7 +76,9 @@ def read(runs: list[list[str]], notes: list[str], is_shallow: bool = False) -> l
     records = sum(len(_prefixes(path)) for run in runs for path in run)
     share = max(RECENT_CALLS, _CALLS_TO_DRAW_FROM // max(1, records))
 
-    def read_from(path: str, description: folders.Attempt, problems: list[str]) -> Attempt:
+    def read_from(
+        path: str, description: folders.AttemptDescription, problems: list[str]
+    ) -> Attempt:
         attempt = Attempt([], events.EventReader(path).new_events(), description)
         ends = {event.pid: event for event in attempt.history if event.kind == events.ENDED}
         # Without a verdict on record, one has to be sought in every call.
@@ -100,7 +91,7 @@ def read(runs: list[list[str]], notes: list[str], is_shallow: bool = False) -> l
         return attempt
 
     def read_one(path: str) -> Attempt:
-        description = folders.read_attempt(path) or folders.Attempt(layout.FORMAT, "")
+        description = folders.read_attempt(path) or folders.AttemptDescription(layout.FORMAT, "")
         original = live.original_of(description)
         if original is not None:  # it is up to date, also if the monitor was killed
             attempt = read_from(original, description, [])
@@ -124,27 +115,27 @@ def _prefixes(attempt: str) -> list[str]:
 
 
 def _read_rank(
-    prefix: str, attempt: folders.Attempt, ends: dict[int, events.Event], depth: int
+    prefix: str, attempt: folders.AttemptDescription, ends: dict[int, events.Event], depth: int
 ) -> view.Rank:
     with contextlib.closing(RecordReader(prefix)) as reader:
-        process, beat_at = reader.identity.process, reader.heartbeat_data().wall_clock
+        process, heartbeat_at = reader.identity.process, reader.heartbeat_data().wall_clock
         is_local = dataclasses.replace(attempt, host=reader.identity.host).is_local
         end = ends.get(process.pid)
         is_alive = is_local and end is None and processes.is_alive(process)
         rank = reader.read(time.monotonic() if is_alive else None, depth)
-    is_heard = not is_local and end is None and abs(time.time() - beat_at) < _HEARD_WITHIN
+    is_heard = not is_local and end is None and abs(time.time() - heartbeat_at) < _HEARD_WITHIN
     if is_alive:
         rank.process = view.STOPPED if processes.is_stopped(process) else view.RUNNING
-        _add_dumped_stack(rank, prefix + layout.DUMP_SUFFIX, beat_at)
+        _add_dumped_stack(rank, prefix + layout.DUMP_SUFFIX, heartbeat_at)
     elif not (is_heard and rank.status.exit is None):
-        # Paths in a record are the writer's word, so no source is read through them.
+        # Paths in a record cannot be trusted, so no source is read through them.
         deaths.mark_gone(rank, prefix, end, with_source=False)
     return rank
 
 
-def _add_dumped_stack(rank: view.Rank, dump: str, beat_at: float) -> None:
+def _add_dumped_stack(rank: view.Rank, dump: str, heartbeat_at: float) -> None:
     """A rank that holds the GIL posts no stacks, but the monitor has had one written."""
-    if (traces.written_at(dump) or 0.0) > beat_at:
+    if (traces.written_at(dump) or 0.0) > heartbeat_at:
         site = traces.site(traces.read(dump), with_source=False)
         if site is not None:
             rank.stacks = facts.Stacks(rank.now, (facts.Thread("MainThread", site),))

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from ddpguard._diagnose import wording
+from ddpguard._model.facts import CallSite, Frame
 from ddpguard._model.finding import Location
-from ddpguard._report.render.picture import Excerpt
-from ddpguard._report.render.picture import SourceLine
 from ddpguard._model.ranks import name_ranks
-from ddpguard._model.facts import Frame
-from ddpguard._model.facts import CallSite
-from ddpguard._report.build.scene import Scene
-from ddpguard._report.build.scene import numbers
+from ddpguard._report.build.scene import Scene, numbers
+from ddpguard._report.render.picture import Excerpt, SourceLine
 
 _MOST_EXCERPTS, _MOST_PLACES, _MOST_MARKS = 6, 24, 3
 
@@ -40,7 +37,7 @@ def excerpts(scene: Scene) -> list[Excerpt]:
 def _places(scene: Scene) -> list[Location]:
     if scene.finding is not None and scene.finding.locations:
         return scene.finding.locations
-    classes, _ = scene.fold(lambda spot: wording.line_key(spot.site), wording.MOST_SIDES)
+    classes, _ = scene.group_alike(lambda spot: wording.line_key(spot.site), wording.MOST_SIDES)
     return [at for alike in classes for at in wording.locate(numbers(alike), alike[0].site)]
 
 

@@ -9,7 +9,7 @@ from typing import Iterator
 from ddpguard._report.build.run import Run
 
 _NAME = r"[\w.-]*\w"
-# A verdict from another host names hosts that have no record here, in these words.
+# A stored finding has no field for hosts, and may name some that have no record here.
 _IN_A_VERDICT = [
     re.compile(rf"heard from ({_NAME}(?:, {_NAME})*)(?: and \d+ more)? \(rank"),
     re.compile(rf"\bprocess \d+ on ({_NAME})"),

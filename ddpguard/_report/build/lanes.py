@@ -5,18 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ddpguard._diagnose import wording
-from ddpguard._report.render import picture
-from ddpguard._report.render.picture import Cell
-from ddpguard._report.render.picture import Lane
-from ddpguard._report.render.picture import Lanes
-from ddpguard._model.ranks import name_ranks
 from ddpguard._model import view
+from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Call
-from ddpguard._report.build.scene import Scene
-from ddpguard._report.build.scene import Spot
-from ddpguard._report.build.scene import call_name
-from ddpguard._report.build.scene import innermost
-from ddpguard._report.build.scene import numbers
+from ddpguard._report.build.scene import Scene, Spot, call_name, innermost, numbers
+from ddpguard._report.render import picture
+from ddpguard._report.render.picture import Cell, Lane, Lanes
 
 _MOST_LANES, _CALLS_BEFORE = 10, 4
 _STATES = {
@@ -47,7 +41,7 @@ def lanes(scene: Scene) -> Lanes:
         calls = (call and _call_likeness(call, twins) for call in window.calls)
         return (*calls, None if window.focus else (spot.phase, wording.line_key(spot.site)))
 
-    classes, rest = scene.fold(likeness, _MOST_LANES)
+    classes, rest = scene.group_alike(likeness, _MOST_LANES)
     shown = [_lane(alike, [windows[spot] for spot in alike]) for alike in classes]
     while all(lane.before and lane.before[0] is None for lane in shown):
         for lane in shown:

@@ -67,7 +67,5 @@ def _is_about(recovery: events.Event, warning: Finding) -> bool:
 
 def _may_start_again(attempt: Attempt) -> bool:
     """Between two attempts there is no rank, but `ddpguard run` is still there."""
-    supervisor = attempt.description.supervisor
-    return (
-        attempt.description.is_local and supervisor is not None and processes.is_alive(supervisor)
-    )
+    is_local, supervisor = attempt.description.is_local, attempt.description.supervisor
+    return is_local and supervisor is not None and processes.is_alive(supervisor)

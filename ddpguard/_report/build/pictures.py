@@ -6,20 +6,11 @@ import os
 
 from ddpguard._diagnose import wording
 from ddpguard._model.finding import Finding
-from ddpguard._report.render.picture import Overview
-from ddpguard._report.render.picture import Page
-from ddpguard._report.render.picture import Selection
 from ddpguard._model.ranks import name_ranks
-from ddpguard._report.build import activity
-from ddpguard._report.build import arrows
-from ddpguard._report.build import excerpts
-from ddpguard._report.build import lanes
-from ddpguard._report.build import placements
-from ddpguard._report.build import stacks
-from ddpguard._report.build import times
+from ddpguard._report.build import activity, arrows, excerpts, lanes, placements, stacks, times
 from ddpguard._report.build.run import Run
-from ddpguard._report.build.scene import Scene
-from ddpguard._report.build.scene import counted
+from ddpguard._report.build.scene import Scene, counted
+from ddpguard._report.render.picture import Overview, ReportPage, Selection
 
 _MOST_ROWS, _MOST_STACKS = 16, 8
 
@@ -28,7 +19,7 @@ def scene_of(run: Run) -> Scene:
     return Scene(run.shown.job(), run.report.findings, run.shown.description.folder)
 
 
-def page(run: Run) -> Page:
+def page(run: Run) -> ReportPage:
     scene = scene_of(run)
     folders = run.report.folder.split(", ")
     title = wording.listed([os.path.basename(os.path.abspath(folder)) for folder in folders], 2)
@@ -37,12 +28,12 @@ def page(run: Run) -> Page:
     if len(run.attempts) > 1:
         number = [attempt is run.shown for attempt in run.attempts].index(True) + 1
         summary.facts.append(f"attempt {number} of {len(run.attempts)}")
-    return Page(
+    return ReportPage(
         summary,
         lanes.lanes(scene),
         arrows.arrows(scene),
         excerpts.excerpts(scene),
-        placements.seats(scene),
+        placements.placements(scene),
         times.times(scene),
     )
 

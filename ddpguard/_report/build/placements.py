@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from ddpguard._diagnose.analysis import device_table
 from ddpguard._diagnose import wording
+from ddpguard._diagnose.analysis import device_table
+from ddpguard._report.build.scene import Scene, Spot
 from ddpguard._report.render.picture import RankPlacement
-from ddpguard._report.build.scene import Scene
-from ddpguard._report.build.scene import Spot
 
 
-def seats(scene: Scene) -> list[RankPlacement]:
-    found = list(map(_seat, scene.spots.values()))
-    on_gpus = (seat for seat in found if seat.uuid)
-    for same in wording.grouped(on_gpus, lambda seat: (seat.host, seat.uuid)).values():
-        for seat in same if len(same) > 1 else ():
-            seat.remark = f"shared by {len(same)} ranks"
-    return sorted(found, key=lambda seat: (not seat.is_culprit, not seat.remark))
+def placements(scene: Scene) -> list[RankPlacement]:
+    found = list(map(_placement, scene.spots.values()))
+    on_gpus = (row for row in found if row.uuid)
+    for same in wording.grouped(on_gpus, lambda row: (row.host, row.uuid)).values():
+        for row in same if len(same) > 1 else ():
+            row.remark = f"shared by {len(same)} ranks"
+    return sorted(found, key=lambda row: (not row.is_culprit, not row.remark))
 
 
-def _seat(spot: Spot) -> RankPlacement:
+def _placement(spot: Spot) -> RankPlacement:
     rank, environ = spot.rank, spot.rank.identity.environ
     placement, gpus = device_table.chosen(rank), rank.status.devices.gpus
     uuid = (device_table.uuid_of(rank, placement) if placement else None) or ""

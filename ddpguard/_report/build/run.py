@@ -99,7 +99,8 @@ def _findings(attempt: Attempt) -> list[Finding]:
                 endings.signal_of(rank) == "SIGTERM" for rank in culprits
             )
             is_effect = was_cut_off and (not is_cause or was_ended)
-            if verdict.is_final and not is_effect and (verdict.is_error or finding.code not in said):
+            is_new = verdict.is_error or finding.code not in said
+            if verdict.is_final and not is_effect and is_new:
                 findings.append(finding)
                 said.add(finding.code)
                 causes += [finding] if verdict.is_error else []

@@ -6,23 +6,17 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Callable, Hashable, Iterable, Sequence
 
-from ddpguard._diagnose.analysis import disagreements
-from ddpguard._diagnose.analysis import endings
-from ddpguard._diagnose.rules import dead_ranks
 from ddpguard._diagnose import wording
-from ddpguard._diagnose.analysis.waits import Wait
-from ddpguard._diagnose.analysis.waits import Waits
+from ddpguard._diagnose.analysis import disagreements, endings
+from ddpguard._diagnose.analysis.waits import Wait, Waits
+from ddpguard._diagnose.rules import dead_ranks
+from ddpguard._model import facts, view
+from ddpguard._model.facts import CallSite, Frame
 from ddpguard._model.finding import Finding
-from ddpguard._report.render.report import summarise
-from ddpguard._outputs.text import short_path
 from ddpguard._model.ranks import name_ranks
-from ddpguard._model import facts
-from ddpguard._model import view
-from ddpguard._model.facts import Frame
-from ddpguard._model.facts import CallSite
-from ddpguard._model.view import Call
-from ddpguard._model.view import Job
-from ddpguard._model.view import Rank
+from ddpguard._model.view import Call, Job, Rank
+from ddpguard._outputs.text import short_path
+from ddpguard._report.render.report import summarise
 
 _STAGES = {
     facts.STARTING: "before set-up",
@@ -95,7 +89,7 @@ class Scene:
         frame = innermost(site)
         return f"{self.path(frame.file)}:{frame.line}" if frame else ""
 
-    def fold(
+    def group_alike(
         self, key: Callable[[Spot], Hashable], most: int, among: Iterable[Spot] | None = None
     ) -> tuple[list[list[Spot]], str]:
         """Up to `most` classes of alike ranks, the suspects first; and words for the others."""
@@ -107,19 +101,11 @@ class Scene:
         # The crowd shows what is normal, and the smallest classes what is not.
         crowd = max(reversed(classes), key=len)
         odd = [alike for alike in classes if alike is not crowd]
-        odd.sort(
-            key=lambda alike: (
-                self._innocence(alike),
-                self._cited.isdisjoint(numbers(alike)),
-                len(alike),
-            )
-        )
+        odd.sort(key=lambda a: (self._innocence(a), self._cited.isdisjoint(numbers(a)), len(a)))
         rest = odd[most - 1 :]
         names = name_ranks(spot.number for alike in rest for spot in alike)
-        return [
-            *odd[: most - 1],
-            crowd,
-        ], f"Not shown: {names}, of {counted(len(rest), 'more kind')}."
+        left_out = f"Not shown: {names}, of {counted(len(rest), 'more kind')}."
+        return [*odd[: most - 1], crowd], left_out
 
     def _innocence(self, alike: list[Spot]) -> tuple[bool, bool]:
         return not alike[0].is_culprit, self.awaited.isdisjoint(numbers(alike))

@@ -5,15 +5,11 @@ from __future__ import annotations
 from typing import Iterator, NamedTuple, Tuple
 
 from ddpguard._diagnose import wording
-from ddpguard._report.render.picture import Selection
-from ddpguard._report.render.picture import StackRow
-from ddpguard._model.ranks import name_ranks
 from ddpguard._model import view
-from ddpguard._model.facts import Frame
-from ddpguard._model.facts import CallSite
-from ddpguard._report.build.scene import Scene
-from ddpguard._report.build.scene import Spot
-from ddpguard._report.build.scene import numbers
+from ddpguard._model.facts import CallSite, Frame
+from ddpguard._model.ranks import name_ranks
+from ddpguard._report.build.scene import Scene, Spot, numbers
+from ddpguard._report.render.picture import Selection, StackRow
 
 _MOST_LIBRARY_FRAMES, _MOST_THREADS = 4, 4
 _Path = Tuple[Frame, ...]  # the outermost call first
@@ -26,7 +22,7 @@ class _Stack(NamedTuple):
 
 def merged(scene: Scene, most: int) -> Selection[StackRow]:
     paths = {spot: found for spot in scene.spots.values() if (found := _paths(spot))}
-    classes, rest = scene.fold(lambda spot: paths[spot], most, paths)
+    classes, rest = scene.group_alike(lambda spot: paths[spot], most, paths)
     stacks = [_Stack(path, alike) for alike in classes for path in paths[alike[0]]]
     return Selection(list(_rows(scene, stacks, 0, 0, [])), rest)
 

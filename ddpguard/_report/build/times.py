@@ -5,12 +5,9 @@ from __future__ import annotations
 import statistics
 
 from ddpguard._diagnose import wording
-from ddpguard._report.render.picture import Selection
-from ddpguard._report.render.picture import Time
 from ddpguard._model.facts import Channel
-from ddpguard._report.build.scene import Scene
-from ddpguard._report.build.scene import Spot
-from ddpguard._report.build.scene import counted
+from ddpguard._report.build.scene import Scene, Spot, counted
+from ddpguard._report.render.picture import Selection, Time
 
 _MOST_ROWS = 12
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Iterator
 
 from ddpguard._diagnose import wording
+from ddpguard._model import view
 from ddpguard._model.ranks import name_ranks
 from ddpguard._record import events
-from ddpguard._model import view
 from ddpguard._report.build.attempts import Attempt
 
 _MOST_LINES = 40

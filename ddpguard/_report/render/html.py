@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from ddpguard._model.ranks import name_ranks
 from ddpguard._outputs import text
-from ddpguard._report.render.picture import Page
+from ddpguard._report.render.picture import ReportPage
 from ddpguard._version import VERSION
 
 MOST_BYTES = 2_000_000
@@ -19,12 +19,12 @@ _TEMPLATES = os.path.join(os.path.dirname(os.path.abspath(__file__)), "templates
 _ALLOWANCES = ((2000, 4096), (400, 512), (60, 16))
 
 
-def render(page: Page) -> bytes:
-    for longest, most_seats in _ALLOWANCES:
+def render(page: ReportPage) -> bytes:
+    for longest, most_placements in _ALLOWANCES:
         template = _environment(longest).get_template("page.html")
         data = template.render(
             page=page,
-            most_seats=most_seats,
+            most_placements=most_placements,
             version=VERSION,
             short=functools.partial(text.short_path, folder=page.overview.folder),
         ).encode()

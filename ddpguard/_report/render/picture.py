@@ -150,10 +150,10 @@ class Overview:
 
 
 @dataclass
-class Page:
+class ReportPage:
     overview: Overview
     lanes: Lanes
     arrows: Selection[Arrow]
     excerpts: list[Excerpt]
-    seats: list[RankPlacement]  # those that matter most come first
+    placements: list[RankPlacement]  # those that matter most come first
     times: Selection[Time]
