@@ -1,4 +1,4 @@
-"""Run a callback right after a module is first imported, without importing it."""
+"""Runs a callback right after a module is first imported, without importing it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ _callbacks: dict[str, list[Callable[[ModuleType], None]]] = {}
 
 
 class _NotifyingLoader:
+    """Wraps a module's real loader, and runs the callbacks once the module has been executed."""
+
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
@@ -50,6 +52,7 @@ _finder = _Finder()
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Call `callback` now if the module is loaded, or else in the thread that imports it."""
     if sys.modules.get(name) is not None:
         callback(sys.modules[name])
         return

@@ -1,1 +1,1 @@
-"""`ddpguard run` puts this folder on PYTHONPATH, so that Python loads its `sitecustomize`."""
+"""Holds the `sitecustomize` that Python loads once `ddpguard run` puts this on PYTHONPATH."""

@@ -1,1 +1,1 @@
-"""The `ddpguard` command."""
+"""Implements the `ddpguard` command, with one module for each subcommand."""

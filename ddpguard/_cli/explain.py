@@ -1,4 +1,4 @@
-"""`ddpguard explain`: what a log shows, or what a code means."""
+"""`ddpguard explain`: diagnoses a job's log, or describes a finding's code."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def _with_progress(
 
 
 def _ranks(job: Job) -> list[dict[str, Any]]:
-    """A log counts collectives only where the watchdog prints a sequence number."""
+    """Return the JSON rows for ranks. Only the watchdog's sequence numbers give a call count."""
     counts = dict.fromkeys(ranks_of(job.clues), 0)
     for clue in job.clues:
         count = clue.number("queued") or (clue.number("number") if "op" in clue.fields else 0)
@@ -129,7 +129,7 @@ def _explain_logs(paths: Sequence[str], as_json: bool) -> str:
 
 
 def _code(subject: str) -> str | None:
-    """Also as it is printed, `error[deadlock]`. A file of that name comes first."""
+    """Return the code that `deadlock` or `error[deadlock]` names, unless a file has that name."""
     code = re.sub(r"^(?:error|warning)\[(.*)\]:?$", r"\1", subject).lower().replace("_", "-")
     return code if code in CODES and not os.path.isfile(subject) else None
 

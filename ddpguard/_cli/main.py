@@ -1,4 +1,4 @@
-"""Parses the command line."""
+"""Parses the command line, and imports and runs the chosen subcommand."""
 
 from __future__ import annotations
 

@@ -38,9 +38,9 @@ class Relay:
 
     @property
     def has_failed(self) -> bool:
-        """Whether an attempt had an error, and no later one ran without.
+        """Return whether an attempt had an error, and no later one ran without.
 
-        The script answers for the jobs that its ranks start, such as inference servers.
+        Jobs that the ranks start, such as inference servers, do not count: the script handles them.
         """
         own = [attempt for attempt in self._readers if attempt not in self._helpers]
         return bool(own) and own[-1] in self._failed
@@ -49,7 +49,7 @@ class Relay:
         return not any(map(monitor_launch.is_running, self._readers))
 
     def living_ranks(self) -> list[Process]:
-        """With one `ddpguard run` for each task, these may be another supervisor's."""
+        """Return the last attempt's living ranks, also those under another task's supervisor."""
         found = []
         for attempt in self.attempts[-1:]:
             with contextlib.suppress(OSError, RunFolderError):
@@ -112,6 +112,7 @@ class Relay:
                 self._last_verdict = finding, report
 
     def finish(self, has_failed: bool) -> None:
+        """Print the held verdicts once the command is over, and block to write the pages."""
         printed = [attempt for attempt in self._readers if attempt in self._printed]
         for attempt in printed:
             with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""`ddpguard report`: what a run folder shows, without torch."""
+"""`ddpguard report`: prints or saves what a run folder shows, without importing torch."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ class _Script:
         return list(matchers.findall(self.module, pattern))
 
     def meanings(self, node: cst.CSTNode, name: str | cst.CSTNode) -> set[str]:
-        """What a name or attribute stands for at `node`, through any import and alias."""
+        """Return what a name or attribute stands for at `node`, through any import and alias."""
         scope = self.scopes.get(node)
         return {found.name for found in scope.get_qualified_names_for(name)} if scope else set()
 
@@ -56,7 +56,7 @@ class _Script:
         return self.module.code_for_node(node)
 
     def with_lines(self, additions: dict[int, list[str]]) -> bytes:
-        """`additions` are by the number of the line that they follow; 0 is the top."""
+        """Return the source with `additions`, keyed by the line that they follow; 0 is the top."""
         lines, usual = list(self.lines), self.module.default_newline.encode()
         for after, texts in sorted(additions.items(), reverse=True):
             added = [f"{text}  {MARK}".encode(self.encoding) for text in texts]
@@ -84,7 +84,7 @@ def _parse(source: bytes) -> cst.Module:
 
 
 def _header_line(script: _Script) -> int:
-    """After the docstring and `__future__` imports, and so before any choice of device."""
+    """Return the line that the guard's import follows: the docstring or `__future__` imports."""
     after = 0
     for index, statement in enumerate(script.module.body):
         small = statement.body if isinstance(statement, cst.SimpleStatementLine) else []
@@ -105,7 +105,7 @@ def _is_guarded(script: _Script) -> bool:
 
 
 def _environment_at(script: _Script, call: cst.Call) -> tuple[str, bool]:
-    """An expression for `os.environ`, and whether it needs `import os` at the top."""
+    """Return an expression for `os.environ`, and whether it needs `import os` at the top."""
     scope, line = script.scopes[call], script.positions[call].start.line
     assert scope is not None
     for assignment in scope.globals.assignments:
@@ -136,13 +136,13 @@ def _local_rank_calls(script: _Script) -> list[cst.Call]:
 
 
 def _keywords(call: cst.Call) -> dict[str, cst.BaseExpression]:
-    """Leaves out those that are None, as argparse does."""
+    """Return a call's keyword arguments, without those that are None, as argparse sees them."""
     given = (arg for arg in call.args if not matchers.matches(arg.value, matchers.Name("None")))
     return {arg.keyword.value: arg.value for arg in given if arg.keyword}
 
 
 def _dest(call: cst.Call) -> str:
-    """Gives the attribute that argparse fills, or "" if the call does not show it."""
+    """Return the attribute that argparse fills, or "" if the call does not show it."""
     named = _keywords(call).get("dest")
     if named is not None:
         return str(named.evaluated_value) if isinstance(named, cst.SimpleString) else ""
@@ -151,7 +151,7 @@ def _dest(call: cst.Call) -> str:
 
 
 def _reads_variable(script: _Script, call: cst.Call) -> bool:
-    """Whether the script already gives the argument the value of LOCAL_RANK."""
+    """Return whether the script already gives the argument the value of LOCAL_RANK."""
     dest = _dest(call)
     assignments = [
         (script.code(node.targets[0].target), node) for node in script.find(matchers.Assign())
@@ -165,7 +165,7 @@ def _reads_variable(script: _Script, call: cst.Call) -> bool:
 
 
 def _parser_of(script: _Script, call: cst.Call) -> str:
-    """Gives the parser's name, if lines that use it can follow the call."""
+    """Return the parser's name, or raise _Unknown if no line can follow the call."""
     assert isinstance(call.func, cst.Attribute)
     statement, parser = script.parents[call], script.code(call.func.value)
     line = script.parents[statement]
@@ -196,7 +196,7 @@ def _check_default_applies(script: _Script, call: cst.Call, dest: str) -> None:
 def _local_rank_lines(
     script: _Script, call: cst.Call, environ: str, spelt: set[str]
 ) -> Iterator[str]:
-    """Gives lines that keep the argument's dest and types. Raises _Unknown if there are none."""
+    """Yield lines that make LOCAL_RANK the argument's default, or raise _Unknown if none can."""
     parser, dest, keywords = _parser_of(script, call), _dest(call), _keywords(call)
     _check_default_applies(script, call, dest)
     default = keywords.get("default", cst.Name("None"))

@@ -1,4 +1,4 @@
-"""`ddpguard run`: starts the command with the guard on its PYTHONPATH, and sees it out."""
+"""`ddpguard run`: starts the command with the guard on its PYTHONPATH, and supervises it."""
 
 from __future__ import annotations
 
@@ -85,6 +85,7 @@ def _environment(supervisor: supervision.Supervisor, values: dict[str, Any]) -> 
 def _supervise(
     command: list[str], environment: dict[str, str], relay: Relay, may_stop: bool
 ) -> int:
+    """Run the command to its end, forwarding signals and printing events; return its status."""
     # Orphans become this process's children, so that none is overlooked at the end.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     watched = _FORWARDED | {signal.SIGCHLD}
@@ -133,7 +134,10 @@ def _reap(child: subprocess.Popen[bytes]) -> None:
 
 
 def _clean_up(relay: Relay, must_end: bool, is_interrupted: bool) -> None:
-    """A command that ends well may leave a daemon behind on purpose; one that fails does not."""
+    """Wait for the monitors, after ending what the command left running if `must_end`.
+
+    A command that ends well may leave a daemon behind on purpose; one that fails does not.
+    """
     relay.poll()
     stopping.wait_until(lambda: not relay.living_ranks(), 0.5)
     if must_end:
@@ -159,7 +163,10 @@ def _left_behind() -> list[Process]:
 
 
 def _let_orphans_finish() -> None:
-    """A shell dies of the signal at once, while its ranks may be saving. Another ends this."""
+    """Send SIGTERM to orphaned ranks, and wait for them until a second signal or a timeout.
+
+    A shell dies of a signal at once, while its ranks may still be saving a checkpoint.
+    """
     told: set[Process] = set()
     deadline = time.monotonic() + _SAVING_TAKES
     while time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""`ddpguard status`: what a job's ranks are doing, seen from another terminal."""
+"""`ddpguard status`: shows what a job's ranks are doing, from another terminal."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""What the guard needs from Linux: processes, sockets, threads and descriptors."""
+"""Wraps what the guard needs from Linux: processes, sockets, threads and descriptors."""

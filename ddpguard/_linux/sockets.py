@@ -1,4 +1,4 @@
-"""Who listens on a port of this host, read from /proc so that nobody is disturbed."""
+"""Finds out who listens on a port of this host. It reads /proc, so nobody is disturbed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def is_loopback(host: str) -> bool:
 
 
 def listeners(port: int) -> set[str]:
-    """The inodes of the listening sockets."""
+    """Return the inodes of the sockets that listen on the port."""
     found = set()
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
         with contextlib.suppress(OSError), open(table) as file:

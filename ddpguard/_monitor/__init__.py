@@ -1,1 +1,1 @@
-"""The process that watches one attempt on one host, gives the verdicts, and stops the ranks."""
+"""The monitor: a process that watches one attempt on one host, judges it, and stops its ranks."""

@@ -1,4 +1,4 @@
-"""What the records cannot say: stacks of workers and of starting ranks, the store, /dev/shm."""
+"""Finds out what no record holds: stacks of workers and starting ranks, the store, /dev/shm."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class HostProbes:
         self._store_checked_at = 0.0
 
     def add_to(self, job: view.Job, now: float) -> None:
-        """Call it only while some rank has been waiting: it costs too much for every look."""
+        """Add the stacks and the store's state to `job`. It is too slow for every poll."""
         with contextlib.suppress(OSError):
             self._add_stacks(job, now)
         in_setup = [rank for rank in job.ranks if rank.status.phase == facts.SETUP]
@@ -66,7 +66,7 @@ class HostProbes:
             self._store_check.join(0.05)
 
     def _reach(self, host: str, port: int) -> None:
-        """In a thread, since a name lookup can take any time. It tries only the job's own store."""
+        """Try to reach the job's own store. It runs in a thread, since a name lookup can block."""
         try:
             found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError, OverflowError):

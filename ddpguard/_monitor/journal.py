@@ -12,7 +12,7 @@ from ddpguard._record import codec, events, folders, live
 
 
 class Journal:
-    """It also knows what the events so far amount to, whoever wrote them."""
+    """Appends events, and keeps the state that all events so far imply, whoever wrote them."""
 
     def __init__(self, attempt: str) -> None:
         self._attempt = attempt
@@ -60,7 +60,7 @@ class Journal:
 
     @property
     def is_supervised(self) -> bool:
-        """Whether a `ddpguard run` prints this attempt's events, and writes its page."""
+        """Return whether a `ddpguard run` prints this attempt's events, and writes its page."""
         return self._is_supervised and self._supervisor_lives()
 
     def _supervisor_lives(self) -> bool:

@@ -1,4 +1,4 @@
-"""The monitor's loop."""
+"""Runs the monitor's loop, which reads the ranks, applies the rules, and acts on the verdict."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ _LONGEST_HOLD = 5.0  # of a rank that has asked for a verdict which is not final
 
 
 class Monitor:
+    """Watches one attempt from the monitor's main thread. `attempt` is its live folder."""
+
     def __init__(self, attempt: str) -> None:
         self._attempt = attempt
         self._copier = Copier(attempt)
@@ -56,12 +58,14 @@ class Monitor:
 
     @contextlib.contextmanager
     def _isolated(self, check: str) -> Iterator[None]:
+        """Report an exception in the block as a failed check, and carry on after it."""
         try:
             yield
         except Exception as error:
             self._journal.note_fault(check, error)
 
     def run(self) -> None:
+        """Block until every rank on this host has finished, then make the last copy and page."""
         self._copier.flush()  # findings name the run folder
         while not self._is_done:
             now = time.monotonic()
@@ -87,7 +91,7 @@ class Monitor:
             live.remove_records([p.reader.prefix for p in self._ranks])
 
     def _carry_on_after(self, error: Exception) -> None:
-        """Hold no rank for a verdict that cannot be given, and still leave when all have ended."""
+        """Handle a failed poll: release the waiting ranks, and finish if all ranks have ended."""
         self._journal.note_fault("a look at the job", error)
         for reader in (p.reader for p in self._ranks):
             with contextlib.suppress(OSError, RunFolderError):
@@ -95,9 +99,9 @@ class Monitor:
         self._is_done = not any(processes.is_alive(p.process) for p in self._ranks)
 
     def leave(self) -> None:
-        """A rank that came since the last look found the lock taken, and started no monitor.
+        """Give up the monitor's lock, and start a new monitor if a rank came since the last poll.
 
-        Its own thread cannot be left to try again, since set-up may keep the GIL.
+        Such a rank found the lock taken. It cannot try again itself, since set-up may keep the GIL.
         """
         with contextlib.suppress(OSError):
             os.unlink(monitor_launch.lock_path(self._attempt))
@@ -115,7 +119,7 @@ class Monitor:
             self._poll(requests)
 
     def _sleep(self) -> None:
-        """Sleep until the next poll. Each waking takes a core, so a job in motion gets fewer."""
+        """Sleep until the next tick. Each waking takes a core, so a job in motion gets fewer."""
         files = [p.pidfd for p in self._ranks]
         has_all = None not in files and not any(p.end for p in self._ranks)
         if self._has_moved and has_all and not (self._is_urgent or self._cluster.is_active):
@@ -127,7 +131,7 @@ class Monitor:
             time.sleep(_TICK)
 
     def _period(self, now: float) -> float:
-        """Return the time between looks. While ranks are moving, only a silent fault can show."""
+        """Return the time between polls. While ranks are moving, only a silent fault can show."""
         calls = sum(p.reader.get(layout.COUNT_AT) for p in self._ranks)
         self._has_moved, self._calls = calls != self._calls, calls
         self._moved_at = now if self._has_moved else self._moved_at
@@ -143,6 +147,7 @@ class Monitor:
         return has_grown
 
     def _notice_parent_job(self) -> None:
+        """Mark the attempt as a helper if a rank of another job started its processes."""
         if self._journal.is_helper:
             return
         own = {p.process for p in self._ranks}
@@ -164,7 +169,7 @@ class Monitor:
         return job
 
     def _needs_depth(self, job: view.Job) -> bool:
-        """The call on which the ranks parted may be further back than the latest few."""
+        """Return whether to read whole rings, as the ranks may have parted many calls ago."""
         totals = [rank.total_calls for rank in job.ranks]
         if max(totals, default=0) <= RECENT_CALLS or self._journal.error is not None:
             return False
@@ -174,7 +179,7 @@ class Monitor:
         return bool(parted) or (is_uneven and (totals != self._deep_totals or self._is_urgent))
 
     def _gather(self, is_asking: bool) -> tuple[view.Job, view.Job]:
-        """This host's part of the job, and all that is known of it."""
+        """Return this host's part of the job, and the job as far as it is known from all hosts."""
         self._journal.catch_up()
         local = self._read(RECENT_CALLS)
         with self._isolated("the search for an earlier mismatch"):
@@ -192,6 +197,7 @@ class Monitor:
         return local, whole
 
     def _poll(self, requests: dict[RankProcess, int]) -> None:
+        """Read and judge the job, and then stop it, hold the ranks that asked, or release them."""
         local, job = self._gather(bool(requests))
         now = time.monotonic()
         fault = self._judge(local, job, now)
@@ -211,7 +217,7 @@ class Monitor:
             self._finish(local, job)
 
     def _judge(self, local: view.Job, job: view.Job, now: float) -> Verdict | None:
-        """Announces what is news, and gives the error, ripe or not."""
+        """Apply the rules, publish what is new, and return the error, whether final or not."""
         journal, cluster, publisher = self._journal, self._cluster, self._publisher
         verdicts = [] if journal.was_stopped else engine.diagnose(job, journal.note_fault)
         with self._isolated("the exchange with other hosts"):
@@ -233,7 +239,7 @@ class Monitor:
         return fault
 
     def _must_hold(self, job: view.Job, fault: Verdict | None, now: float, is_over: bool) -> bool:
-        """Whether ranks that have asked must wait for a verdict to ripen, or for other hosts.
+        """Return whether ranks that asked must wait for a final verdict, or for other hosts.
 
         Once its own ranks are over, the monitor also waits for what becomes of a suspected fault.
         """
@@ -262,6 +268,7 @@ class Monitor:
             rank_process.reader.put(layout.CHECK_DONE_AT, request)
 
     def _stop(self, finding: Finding, requests: dict[RankProcess, int]) -> None:
+        """End this host's ranks. It first blocks until other hosts and callbacks have heard why."""
         self._journal.emit(events.Event(events.STOPPING, finding=finding))
         current = [p for p in self._ranks if p.reader.status().phase != facts.CLOSED]
         self._stopped.update(self._ranks)
@@ -314,6 +321,7 @@ def _has_waited(rank: view.Rank) -> bool:
 
 
 def main(attempt: str) -> None:
+    """Run the monitor process for the attempt with this live folder."""
     # A scheduler signals every process of the job, and someone must see how the ranks end.
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)

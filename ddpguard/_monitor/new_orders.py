@@ -1,4 +1,4 @@
-"""Fetches the calls around those that came in a new order, which may be far behind the latest."""
+"""Fetches the calls around each place where a rank first made its calls in a new order."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ _MOST_KNOWN = 1 << 14
 
 
 class NewCallOrders:
+    """Keeps those calls for a while, since they may be far behind the latest that a poll reads."""
+
     def __init__(self) -> None:
         self._known: set[NewCallOrder] = set()
         self._fresh: dict[NewCallOrder, float] = {}

@@ -1,4 +1,4 @@
-"""One rank's process, as seen from outside."""
+"""Observes this host's ranks from outside: their records, their stacks, and how they end."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _open_pidfd(pid: int) -> int | None:
 
 
 def _oom_counter(pid: int) -> str:
-    """The file that counts out-of-memory kills for the process's cgroup, or else for the host."""
+    """Return the file that counts out-of-memory kills in the process's cgroup, or on the host."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/cgroup") as file:
         for _, controller, path in (line.rstrip("\n").split(":", 2) for line in file):
             tail = _OOM_FILES.get(controller)
@@ -59,6 +59,7 @@ class StackDumper:
         self._asked_at: float | None = None
 
     def site(self, thread: int, now: float) -> facts.CallSite | None:
+        """Return the latest dumped stack. Asking for a new dump blocks for 20 ms."""
         trace = traces.read(self._path) if self._asked_at is not None else ""
         is_due = self._asked_at is None or (trace and now - self._asked_at > _DUMP_EVERY)
         if is_due and thread and _TGKILL and processes.is_alive(self._process):
@@ -80,6 +81,8 @@ class StackDumper:
 
 
 class RankProcess:
+    """Combines one rank's record with what Linux says about its process."""
+
     def __init__(self, prefix: str) -> None:
         self.reader = RecordReader(prefix, writable=True)
         self.process = self.reader.identity.process
@@ -101,7 +104,7 @@ class RankProcess:
         return status
 
     def notice_end(self, now: float) -> events.Event | None:
-        """The event, at the first call after the process has ended."""
+        """Return an ENDED event at the first call after the process has ended, and else None."""
         if self.end is not None or processes.is_alive(self.process):
             return None
         status = self._wait_status()
@@ -112,12 +115,13 @@ class RankProcess:
         return self.end
 
     def forget_old_kills(self) -> None:
+        """Note the count of out-of-memory kills, so that earlier ones are not taken for its own."""
         if self.end is None and processes.is_alive(self.process):
             self._kills = _oom_kills(self._counter)
 
     @property
     def request(self) -> int:
-        """The rank's request for a verdict, or 0 if it has none open."""
+        """Return the number of the rank's open request for a verdict, or 0 if it has none."""
         wanted = self.reader.get(layout.CHECK_WANTED_AT)
         return wanted if self.end is None and wanted > self.reader.get(layout.CHECK_DONE_AT) else 0
 
@@ -129,6 +133,7 @@ class RankProcess:
         return delivered or not (state.has_callbacks and can_hear)
 
     def read(self, depth: int) -> view.Rank:
+        """Read the rank with `depth` of its latest calls, and mark it if it is gone or frozen."""
         rank = self.reader.read(time.monotonic(), depth)
         now = rank.now
         is_watched = rank.status.exit is None and rank.status.phase != facts.CLOSED

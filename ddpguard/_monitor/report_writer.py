@@ -1,6 +1,6 @@
-"""Has a failed run's page written, by a process of its own.
+"""Writes a failed run's HTML page in a separate process.
 
-So neither its imports, nor its faults, nor a slow disk can touch the verdict or the stop.
+That way its imports, its faults and a slow disk cannot delay the verdict or the stop.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _JOB_GOES_ON_AFTER, _TIMEOUT = 5.0, 20
 
 
 class ReportWriter:
-    """For one thread. It never raises."""
+    """Starts the process that writes the page. Use it from one thread; it never raises."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
@@ -29,7 +29,7 @@ class ReportWriter:
         self._writer: subprocess.Popen[bytes] | None = None
 
     def note_error(self, attempt: str) -> None:
-        """Never blocks; call it often. A job that outlives its error gets a page early."""
+        """Start on the page early if the job outlives its error. Call it often; it never blocks."""
         now = time.monotonic()
         is_due = now - self._failed_at.setdefault(attempt, now) >= _JOB_GOES_ON_AFTER
         is_free = self._writer is None or self._writer.poll() is not None
@@ -39,7 +39,7 @@ class ReportWriter:
                 self._writer = _start(attempt, subprocess.DEVNULL)
 
     def finish(self, attempt: str, is_named: bool) -> None:
-        """Waits for the page. `is_named`: a verdict has told the user where it will be."""
+        """Write the page, blocking for up to 20 s, and print its path unless a verdict named it."""
         if self._writer is not None:
             _end(self._writer)
         page, problem = folders.page_of(os.path.dirname(attempt)), _write(attempt)
@@ -67,7 +67,7 @@ def _end(writer: subprocess.Popen[bytes]) -> None:
 
 
 def _write(attempt: str) -> str:
-    """What went wrong, if anything did."""
+    """Run the writer to its end, and return what went wrong, or an empty string."""
     try:
         writer = _start(attempt, subprocess.PIPE)
     except OSError as error:

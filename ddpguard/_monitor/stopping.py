@@ -1,4 +1,4 @@
-"""Ends processes, each named by pid and start time."""
+"""Finds and ends processes, each identified by its pid and start time."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def wait_until(condition: Callable[[], bool], timeout: float) -> None:
 
 
 def end(targets: list[Process], grace: float = GRACE) -> None:
-    """SIGTERM, so that handlers can run; then SIGKILL, since a blocked rank never runs them."""
+    """Send SIGTERM, block for at most `grace` seconds, and then send SIGKILL.
+
+    The first lets handlers run. The second is needed because a blocked rank never runs them.
+    """
     for process in targets:
         processes.send(process, signal.SIGTERM)
         processes.send(process, signal.SIGCONT)

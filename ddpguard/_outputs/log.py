@@ -47,7 +47,7 @@ class Log:
         return f"ddpguard: {text.plain(entry['message'])}"
 
     def finding(self, finding: Finding, report: str) -> None:
-        """`report` is the run's folder. An error also names the page that is to follow it."""
+        """Print a finding with its run folder, `report`. An error names its page instead."""
         is_error = finding.severity == ERROR
         page = {"page": folders.page_of(report)} if is_error and report else {}
         with contextlib.suppress(*_UNWRITABLE):  # the terminal or pipe may be gone
@@ -55,7 +55,7 @@ class Log:
             log(events.FINDING, finding=finding, report=report, **page)
 
     def page(self, path: str) -> None:
-        """For a run that has failed with no verdict to name its page."""
+        """Print the path of the page, for a run that failed with no verdict to name it."""
         with contextlib.suppress(*_UNWRITABLE):
             short = text.short_path(path, self._folder or os.getcwd())
             self._bound().info("page", message=f"report: {short}", page=path)

@@ -1,4 +1,4 @@
-"""A finding as it appears in a terminal."""
+"""Formats a finding as text for a terminal."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _MOST_CALLERS, _WIDEST_SOURCE = 2, 56
 
 
 def plain(text: str) -> str:
-    """Users' text must not move the cursor, or pass for a line of the guard's."""
+    """Escape control characters, so that users' text cannot move the cursor or fake a line."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -46,7 +46,7 @@ def _rows(locations: list[Location], folder: str) -> list[tuple[str, ...]]:
 
 
 def render(finding: Finding, report: str = "", colour: bool = False, folder: str = "") -> str:
-    """Paths inside `folder`, or else the current one, are shortened."""
+    """Return the finding as text. Paths in `folder`, by default the current one, are shortened."""
     folder = folder or _current_folder()
     label = plain(f"{finding.severity}[{finding.code}]")
     if colour:

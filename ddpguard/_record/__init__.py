@@ -1,1 +1,1 @@
-"""The run folder: what ranks write, and how it is read back. Imports no torch."""
+"""Writes and reads the files in which ranks and monitors record a run. It imports no torch."""

@@ -1,4 +1,4 @@
-"""Dataclasses to JSON and back, checked against their type hints.
+"""Converts dataclasses to JSON and back, and checks them against their type hints.
 
 Unknown keys are ignored and missing ones take their defaults, so a field can be added to a
 record without a new format version.
@@ -80,7 +80,7 @@ def dumps(record: object) -> bytes:
 
 
 def loads(kind: type[T], text: bytes) -> T:
-    """Raises ValueError for anything but a well-formed `kind`."""
+    """Decode JSON as a `kind`, and raise ValueError for anything but a well-formed one."""
     try:
         record: T = _decode(kind, json.loads(text))
     except (TypeError, RecursionError, OverflowError) as error:

@@ -34,14 +34,14 @@ def _changed_spans(old: bytes, new: bytes) -> list[tuple[int, int]]:
 
 
 class Copy:
-    """The files in one folder of the run. Only blocks that changed are written, so it is sparse."""
+    """Copies a live folder's files. Only blocks that changed are written, so copies are sparse."""
 
     def __init__(self, source: str, target: str) -> None:
         self._source, self.target = source, target
         self._written: dict[str, bytes] = {}
 
     def update(self) -> None:
-        """Raises OSError. It never makes the folder anew, since the user may have removed it."""
+        """Bring the copy up to date, or raise OSError. A folder that was removed stays removed."""
         prefixes = map(os.path.basename, record_prefixes(self._source))
         names = [events.FILE, *(each + suffix for each in prefixes for suffix in layout.SUFFIXES)]
         contents = {}

@@ -1,4 +1,4 @@
-"""The events file of an attempt: what the monitor saw and decided, in order."""
+"""Writes and reads an attempt's events file: what the monitor saw and decided, in order."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class EventReader:
         self.offset = 0
 
     def new_events(self) -> list[Event]:
-        """The whole, well-formed lines added since the last call."""
+        """Return the events of the whole, well-formed lines added since the last call."""
         try:
             size = os.stat(self._path).st_size
             if size <= self.offset:

@@ -1,4 +1,4 @@
-"""Run folders and the attempts in them.
+"""Creates, finds and prunes run folders and the attempts in them.
 
 An attempt is one life of the default process group on one host. An elastic restart, or a second
 `init_process_group`, starts another.
@@ -53,7 +53,7 @@ class AttemptDescription:
 
     @property
     def place(self) -> tuple[str, str]:
-        """Names the host, or the container on it, in which the attempt's pids have a meaning."""
+        """Return the host, and the container on it, in which the attempt's pids have a meaning."""
         return self.host, self.pid_namespace
 
     @property
@@ -69,7 +69,7 @@ def local_root() -> str:
 
 
 def local_folder(*parts: str) -> str:
-    """A folder on this host that only this user can enter."""
+    """Create and return a folder on this host's own disk that only this user can enter."""
     root = local_root()
     with contextlib.suppress(FileExistsError):
         os.mkdir(root, 0o700)
@@ -96,7 +96,7 @@ def new_run_folder(root: str) -> str:
 
 
 def _prune(root: str) -> None:
-    """Only folders that ddpguard named, and that nothing has been written to for a day."""
+    """Remove the oldest runs, but only those that ddpguard named and has not written for a day."""
     runs = sorted(name for name in os.listdir(root) if _RUN_NAME.fullmatch(name))
     for path in (os.path.join(root, name) for name in runs[:-RUNS_KEPT]):
         with contextlib.suppress(OSError):
@@ -109,7 +109,7 @@ def _prune(root: str) -> None:
 
 
 def working_directory() -> str:
-    """Return it, or an empty string if it has vanished."""
+    """Return the current directory, or an empty string if it has vanished."""
     with contextlib.suppress(OSError):
         return os.getcwd()
     return ""
@@ -149,7 +149,7 @@ def new_attempt(run_folder: str, attempt: AttemptDescription) -> str:
 
 
 def page_of(run_folder: str) -> str:
-    """Where a failed run's page goes. In a folder of the user's, the usual name may be taken."""
+    """Return the path for a failed run's page, avoiding a user's file. It may block for 2 s."""
     usual, spare = (os.path.join(run_folder, name) for name in _PAGES)
     is_taken = background.call_with_timeout(
         lambda: os.path.lexists(usual) and not _is_page(usual), STALLED_AFTER
@@ -166,7 +166,7 @@ def _is_page(path: str) -> bool:
 
 
 def _remove_earlier_page(run_folder: str, attempt: AttemptDescription) -> None:
-    """When a folder is used again, an earlier run's failure must not pass for this one's."""
+    """Remove another run's page from a reused folder, lest its failure pass for this run's."""
     page = page_of(run_folder)
     with contextlib.suppress(OSError, RunFolderError):
         if _is_page(page):
@@ -183,7 +183,7 @@ def numbered_attempts(run_folder: str) -> dict[int, str]:
 
 
 def read_attempt(path: str) -> AttemptDescription | None:
-    """None if its description is damaged; its records may still be whole."""
+    """Return the attempt's description, or None if it is damaged. Its records may be whole."""
     try:
         with open(os.path.join(path, ATTEMPT_FILE), "rb") as file:
             attempt = codec.loads(AttemptDescription, file.read(1 << 16))
@@ -195,7 +195,7 @@ def read_attempt(path: str) -> AttemptDescription | None:
 
 
 def attempts_of_latest_run(run_folder: str) -> list[str]:
-    """Oldest first. Hosts that share a folder each contribute their own latest run."""
+    """Return the attempt folders of the latest run of each host in this folder, oldest first."""
     try:
         paths = list(numbered_attempts(run_folder).values())
     except OSError as error:
@@ -224,7 +224,7 @@ def _last_written(folder: str) -> float:
 
 
 def find_runs(path: str | None) -> list[str]:
-    """Hosts that share the default root each make a folder of their own in it."""
+    """Return the run folder that `path` means, and those that its other hosts made beside it."""
     run = _find_run(path)
     names_root = os.path.normpath(path or DEFAULT_ROOT) == os.path.dirname(run)
     jobs = _jobs_in(run) if names_root else set()
@@ -238,7 +238,7 @@ def _jobs_in(run_folder: str) -> set[str]:
 
 
 def _find_run(path: str | None) -> str:
-    """`path` itself, the folder of the attempt or page that it names, or the latest run in it."""
+    """Return `path`, the run of the attempt or page that it names, or the latest run in it."""
     folder = os.path.normpath(path or DEFAULT_ROOT)
     if os.path.basename(folder) in _PAGES and not os.path.isdir(folder):
         folder = os.path.dirname(folder) or os.curdir

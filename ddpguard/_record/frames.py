@@ -48,7 +48,7 @@ FRAMEWORKS = frozenset(
 
 @functools.lru_cache(maxsize=4096)
 def owner(file: str) -> str:
-    """OWN, STDLIB, USER, or the name of an installed package."""
+    """Return whose code a file is: OWN, STDLIB, USER, or the name of an installed package."""
     if file.startswith(_OWN_FOLDERS):
         return OWN
     installed = _INSTALLED.match(file)
@@ -66,7 +66,7 @@ def walk(frame: FrameType | None) -> Iterator[RawFrame]:
 
 
 def walk_traceback(traceback: TracebackType | None) -> list[RawFrame]:
-    """From where the exception was raised to where it has got so far."""
+    """Return a traceback's frames, from where the exception was raised to where it is now."""
     frames = []
     while traceback is not None:
         code = traceback.tb_frame.f_code
@@ -76,6 +76,10 @@ def walk_traceback(traceback: TracebackType | None) -> list[RawFrame]:
 
 
 def to_site(raw_frames: Iterable[RawFrame], with_source: bool = True) -> CallSite:
+    """Reduce a stack to the user's frames and the library frames that they called.
+
+    With `with_source` it reads source files, which may block for 2 s.
+    """
     raw = [frame for frame in raw_frames if owner(frame[0]) != OWN]
     if any(owner(file) == USER and file != "<string>" for file, _, _ in raw):
         users = {USER}
@@ -111,7 +115,7 @@ def _indent(text: str) -> int:
 
 
 def _enclosing_blocks(lines: list[str], line: int) -> Iterator[Block]:
-    """Goes by indentation: parsing a whole file would cost too much inside a training step."""
+    """Yield the branches and loops around a line. It goes by indentation, as parsing is slow."""
     depth = _indent(lines[line - 1])
     in_else = False
     for number in range(line, 0, -1):

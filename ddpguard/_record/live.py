@@ -1,4 +1,4 @@
-"""The folders on a host's own disk in which ranks keep their records while they run.
+"""Manages the folders on a host's own disk in which ranks keep their records while they run.
 
 A run folder is often on NFS or Lustre, where a write to a mapped file can block, or end in SIGBUS.
 So ranks never touch it: each attempt has a live folder in /tmp, which the monitor copies.
@@ -62,7 +62,7 @@ def set_copy(path: str, copy: str) -> None:
 
 
 def remove_records(prefixes: list[str]) -> None:
-    """Remove each ring first, so that a reader who still finds it has also found the rest."""
+    """Remove records, each ring first, so that a reader who finds a ring also finds the rest."""
     for prefix in prefixes:
         for suffix in layout.SUFFIXES:
             with contextlib.suppress(OSError):

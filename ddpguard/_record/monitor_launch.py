@@ -52,6 +52,7 @@ class MonitorLauncher:
         self._checked_at = 0.0
 
     def ensure_running(self) -> None:
+        """Start a monitor unless one holds the lock. It blocks until the new one has detached."""
         self._checked_at = time.monotonic()
         file = _take_lock(self._attempt) if self._starts < _MOST_STARTS else None
         if file is None:
@@ -78,7 +79,7 @@ class MonitorLauncher:
             os.close(file)
 
     def revive(self, is_needed: bool = True) -> None:
-        """Cheap enough to call often."""
+        """Start a monitor again if it has died. It is cheap enough to call often."""
         pause = _REVIVE_EVERY if is_needed else _IDLY_REVIVE_EVERY
         if time.monotonic() - self._checked_at > pause and os.path.isdir(self._attempt):
             with contextlib.suppress(OSError, RuntimeError):

@@ -59,7 +59,7 @@ def record_prefixes(folder: str) -> list[str]:
 
 
 def check_sizes(folder: str) -> None:
-    """Raises RunFolderError if a file of this attempt is too large to be read."""
+    """Raise RunFolderError if a file of this attempt is too large to be read."""
     for name in sorted(os.listdir(folder)):
         path = os.path.join(folder, name)
         with contextlib.suppress(OSError):  # a running job renames its files
@@ -72,9 +72,9 @@ def check_sizes(folder: str) -> None:
 
 
 class RecordReader:
-    """Uses plain reads, not a map, so that a truncated file cannot crash the reader.
+    """Reads one rank's record. It maps nothing, so a truncated file cannot crash the reader.
 
-    Raises RunFolderError if the record is damaged or of an unknown format.
+    It raises RunFolderError if the record is damaged or of an unknown format.
     """
 
     def __init__(self, prefix: str, writable: bool = False) -> None:
@@ -144,6 +144,7 @@ class RecordReader:
         return status
 
     def _area(self, area: tuple[int, int], kind: type[T]) -> T | None:
+        """Return the newest undamaged version of the record in an area of the ring file."""
         offset, size = area
         heads = [(self._bytes(at, layout.AREA_HEAD.size), at) for at in (offset, offset + size)]
         known_head, known = self._areas.get(offset, (_UNWRITTEN, None))
@@ -180,10 +181,10 @@ class RecordReader:
                 self._models += [note.model] if note.model else []
 
     def read(self, now: float | None = None, depth: int = RECENT_CALLS) -> view.Rank:
-        """The rank as of `now`, or as of its last heartbeat, with `depth` of its latest calls.
+        """Return the rank as of `now` or its last heartbeat, with `depth` of its latest calls.
 
-        The order of the reads matters: waits are read after the pulse and before the positions,
-        so a rank that moves meanwhile looks less stuck than it is, never more.
+        The order of the reads matters: waits are read after the heartbeat and before the positions,
+        so a rank that moves meanwhile seems less stuck than it is, never more.
         """
         heartbeat_data, status = self.heartbeat_data(), self.status()
         total = self.get(layout.COUNT_AT)
@@ -221,7 +222,7 @@ class RecordReader:
         return rank
 
     def calls_where(self, after: int, wanted: Callable[[str, int], bool]) -> list[view.Call]:
-        """Those with an index above `after` whose channel key and position are `wanted`."""
+        """Return the calls after index `after` whose channel key and position are `wanted`."""
         total = self.get(layout.COUNT_AT)
         self._read_notes()
         states, size = self._bytes(layout.STATES_AT, layout.SLOTS), layout.CALL.size

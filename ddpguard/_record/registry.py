@@ -79,7 +79,10 @@ def _locked() -> Iterator[_Registry]:
 
 @contextlib.contextmanager
 def join(request: Request) -> Iterator[str]:
-    """Yields the attempt folder. Create the rank's record in it before leaving the block."""
+    """Yield the rank's live folder. Create its record there before leaving the block.
+
+    It blocks for up to 10 s while another process holds the registry's lock.
+    """
     with _locked() as registry:
         entries = registry.entries
         same_key = (entry for entry in entries if entry.key == request.key)
@@ -130,6 +133,7 @@ def _ranks_of(entry: Entry) -> list[view.Rank]:
 
 
 def _may_join(entry: Entry, newcomer: facts.Identity) -> bool:
+    """Return whether a new rank belongs to this attempt, and not to another on the same port."""
     ranks = _ranks_of(entry)
     alive = [
         rank
@@ -154,6 +158,7 @@ def _may_join(entry: Entry, newcomer: facts.Identity) -> bool:
 
 
 def has_formed(ranks: list[view.Rank]) -> bool:
+    """Return whether all ranks have set up, or some call has completed, which implies that."""
     if any(call.state == view.DONE for rank in ranks for call in rank.calls):
         return True
     set_up = {r.rank for r in ranks if r.status.phase not in (facts.STARTING, facts.SETUP)}

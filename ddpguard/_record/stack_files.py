@@ -1,4 +1,4 @@
-"""Stacks of processes that keep no record: DataLoader workers, and ranks before set-up."""
+"""Stores the stacks of processes without a record: DataLoader workers, and ranks before set-up."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def withdraw(prefix: str) -> None:
 
 
 def living() -> Iterator[PublishedStack]:
-    """Also clears away what killed processes left."""
+    """Yield the stacks of living processes, and remove the files that killed ones left."""
     folder = folders.local_folder("stacks")
     for name in os.listdir(folder):
         with contextlib.suppress(OSError, ValueError):

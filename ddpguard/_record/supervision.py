@@ -1,4 +1,4 @@
-"""What `ddpguard run` and the processes of its command tell each other."""
+"""Passes information between `ddpguard run` and the processes of its command."""
 
 from __future__ import annotations
 

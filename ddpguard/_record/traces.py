@@ -26,7 +26,7 @@ _SIGNALS = {
 
 
 def written_at(path: str) -> float | None:
-    """The wall-clock time of the last write, or None if the trace is empty."""
+    """Return the wall-clock time of the last write, or None if the trace is empty."""
     with contextlib.suppress(OSError):
         status = os.stat(path)
         return status.st_mtime if status.st_size else None
@@ -49,7 +49,7 @@ def _unescape(text: str) -> str:
 
 
 def site(trace: str, with_source: bool = True) -> CallSite | None:
-    """The thread that crashed, or else the main thread, which is written last."""
+    """Return the stack of the thread that crashed, or else of the main thread, which is last."""
     threads = re.split(r"^(?=Thread 0x|Current thread 0x)", trace, flags=re.MULTILINE)
     crashed = [text for text in threads if text.startswith("Current thread")]
     chosen = crashed[0] if crashed and fatal_signal(trace) else threads[-1]

@@ -1,4 +1,4 @@
-"""A rank's side of its record. What is written here survives SIGKILL."""
+"""Writes a rank's record from inside the rank. What is written here survives SIGKILL."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def encode_signature(signature: Signature) -> bytes:
 
 
 class RecordWriter:
-    """Any thread may call its methods. Calls go straight into `ring`, for speed."""
+    """Owns a rank's files, for any thread. The recorder writes calls straight into `ring`."""
 
     def __init__(self, folder: str, identity: Identity) -> None:
         self.prefix = os.path.join(folder, f"rank-{identity.rank}.{identity.process.pid}")
@@ -67,13 +67,13 @@ class RecordWriter:
         return True
 
     def _has_notes(self) -> bool:
-        """A script may close every descriptor, and then get this number for a file of its own."""
+        """Return whether the descriptor is still the notes file's. A script may have closed it."""
         with contextlib.suppress(OSError):
             return os.path.samestat(os.fstat(self._notes), self._notes_status)
         return False
 
     def publish(self, area: tuple[int, int], record: object) -> bool:
-        """Replace what a board holds, if the record fits."""
+        """Replace what an area of the ring file holds, and return whether the record fits."""
         offset, size = area
         with self._lock:
             text = codec.dumps(record)
@@ -92,7 +92,7 @@ class RecordWriter:
         return int(layout.U64.unpack_from(self.ring, offset)[0])
 
     def close(self) -> None:
-        """The map stays valid for threads that still hold it, and goes with the last of them."""
+        """Close the notes file. The map stays valid for as long as some thread holds it."""
         with self._lock:
             if self._has_notes():
                 os.close(self._notes)

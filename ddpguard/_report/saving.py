@@ -30,7 +30,7 @@ def write_page(loaded: run.Run, path: str) -> None:
 
 
 def leave_page(attempt: str) -> None:
-    """In the folder of the run that `attempt` belongs to."""
+    """Write the page into the folder of the run that `attempt` belongs to."""
     folder = os.path.dirname(attempt)
     latest = folders.attempts_of_latest_run(folder)
     hosts = {path: found.host if (found := folders.read_attempt(path)) else "" for path in latest}
@@ -41,7 +41,7 @@ def leave_page(attempt: str) -> None:
 
 
 def _replace(path: str, data: bytes) -> None:
-    """At once, since a browser may be reading the page, and another host writing it."""
+    """Replace a file atomically, since a browser may be reading it and another host writing it."""
     handle, draft = tempfile.mkstemp(prefix=folders.DRAFT_PREFIX, dir=os.path.dirname(path))
     try:
         with open(handle, "wb") as file:

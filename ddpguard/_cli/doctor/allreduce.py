@@ -25,7 +25,7 @@ _HANG_FIXES = {
 
 
 def _outcome(output: IO[bytes]) -> tuple[dict[str, Any], str]:
-    """A rank's last progress line, and its last other line."""
+    """Return a rank's last progress line, and the other line that best explains a failure."""
     output.seek(0)
     progress, other = {"stage": "start-up"}, ""
     for line in filter(str.strip, output.read().decode(errors="replace").splitlines()):
@@ -40,7 +40,7 @@ def _outcome(output: IO[bytes]) -> tuple[dict[str, Any], str]:
 def check(
     backend: str, local_ranks: int, launched: Mapping[str, str], seconds: float
 ) -> list[Result]:
-    """Under a launcher this process adds one rank to the launcher's; otherwise it starts all."""
+    """Run and judge the all-reduce. It starts one rank under a launcher, and otherwise all."""
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         method = "env://" if launched else f"file://{folder}/store"

@@ -1,4 +1,4 @@
-"""Looks at this machine. Nothing here starts CUDA or talks to another process."""
+"""Checks this machine's set-up. Nothing here starts CUDA or talks to another process."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def gpus(found: tuple[Gpu, ...] | None, environ: Mapping[str, str]) -> list[Resu
 
 
 def launch_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """The launcher's variables under torchrun's names; empty without a launcher."""
+    """Return the launcher's variables under torchrun's names, or none without a launcher."""
     found = {name: environ[name] for name in (*_LAUNCH_VARIABLES, "LOCAL_RANK") if name in environ}
     for names in _OTHER_LAUNCHERS:
         if "RANK" not in found and (number(environ.get(names[1])) or 1) > 1:

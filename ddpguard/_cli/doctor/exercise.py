@@ -1,4 +1,4 @@
-"""One rank of the doctor's all-reduce. It runs in a process of its own, which can be killed."""
+"""Runs one rank of the doctor's all-reduce, in a process of its own that can be killed."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _say(**fields: object) -> None:
 
 
 def _versions_by_host(rank: int, world: int) -> dict[str, str]:
-    """Through the store, as text: object collectives would unpickle what a peer sends."""
+    """Map each set of versions to a host. It uses the store, as object collectives unpickle."""
     store = torch_compat.default_store()
     mine = ", ".join(map(" ".join, torch_compat.versions().items()))
     store.set(f"ddpguard/doctor/{rank}", f"{socket.gethostname()}\n{mine}")

@@ -1,1 +1,1 @@
-"""How the monitors of several hosts talk, through the job's own TCPStore."""
+"""Lets the monitors of several hosts talk to each other through the job's own TCPStore."""

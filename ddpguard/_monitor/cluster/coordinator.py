@@ -1,4 +1,4 @@
-"""The monitor's part in a job on several hosts. With one host, it only adds landmarks."""
+"""Connects the monitor's loop to the monitors on the job's other hosts, if there are any."""
 
 from __future__ import annotations
 
@@ -25,14 +25,17 @@ _LOCAL_RANKS_START_WITHIN = 2.0
 
 
 def _has_agent_store(rank: view.Rank) -> bool:
-    """torchrun's serves for `file://`, and for a wrapped store, whose address old torch hides."""
+    """Return whether torchrun's agent has a store for this job at MASTER_ADDR.
+
+    It is used when the job's own store is a file, or is wrapped so that old torch hides its port.
+    """
     environ = rank.identity.environ
     is_whole_job = environ.get("WORLD_SIZE") == str(rank.identity.world_size)
     return is_whole_job and environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def _address(job: view.Job) -> Address | None:
-    """The store, if other hosts have ranks of this job."""
+    """Return the address of the job's store if other hosts have ranks of this job, or else None."""
     joined = [rank for rank in job.ranks if rank.status.rendezvous is not None]
     # Under torchrun, a host whose ranks failed before set-up can still tell the others.
     joined = joined or [rank for rank in job.ranks if "GROUP_RANK" in rank.identity.environ]
@@ -62,6 +65,8 @@ def _with_history(job: view.Job, history: list[list[view.Call]]) -> view.Job:
 
 
 class Coordinator:
+    """Leads the other hosts if rank 0 is here, and follows otherwise. The main thread calls it."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._link: Leader | Follower | None = None
@@ -114,7 +119,7 @@ class Coordinator:
     def exchange(
         self, job: view.Job, processes: list[RankProcess], is_asking: bool, now: float
     ) -> view.Job:
-        """Tells the others of `job`, this host's part, and gives what is known of the whole."""
+        """Share `job`, this host's part, and return the whole job as known. It never blocks."""
         self._connect(job)
         link = self._link
         by_process = {p.process: p for p in processes}
@@ -147,7 +152,7 @@ class Coordinator:
         is_asking: bool,
         now: float,
     ) -> None:
-        """At once if the state has changed, and otherwise twice in a period."""
+        """Publish a summary: at once if the state has changed, and otherwise twice in a period."""
         ranks = [
             (r.process, r.status.phase, has_final_state(r), selection.is_unhealthy(r))
             for r in job.ranks
@@ -182,7 +187,7 @@ class Coordinator:
                 link.send(Message(own=news))
 
     def to_announce(self, job: view.Job, verdicts: list[Verdict], now: float) -> list[Verdict]:
-        """The verdicts that this monitor is to announce."""
+        """Return the verdicts that this monitor is to announce, given its role among the hosts."""
         link = self._link
         if isinstance(link, Leader):
             return self._lead(link, job, verdicts)
@@ -231,7 +236,7 @@ class Coordinator:
         return verdicts
 
     def may_release(self, job: view.Job, asked_at: float, now: float) -> bool:
-        """Whether the other hosts have had their say on what happened here until `asked_at`."""
+        """Return whether the other hosts have had their say on events here up to `asked_at`."""
         link = self._link
         if isinstance(link, Follower):
             return self.judges(now) or (
@@ -243,7 +248,7 @@ class Coordinator:
         return link is None or (job.heard_at >= asked_at and link.all_have_heard(now))
 
     def have_all_heard(self) -> bool:
-        """For a leader that is about to end the ranks, and with them perhaps the store."""
+        """Return whether all hosts have the leader's messages, so that the store may now end."""
         return not isinstance(self._link, Leader) or self._link.all_have_heard(time.monotonic())
 
     def close(self) -> None:

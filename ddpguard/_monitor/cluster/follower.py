@@ -1,4 +1,4 @@
-"""The monitor on any other host sends summaries, and carries out the leader's verdicts."""
+"""Sends summaries to the leader from a host without rank 0, and receives the leader's verdicts."""
 
 from __future__ import annotations
 
@@ -56,6 +56,7 @@ class Follower(Link):
         return bool(self._events)
 
     def is_led(self, now: float) -> bool:
+        """Return whether a leader is known, and its heartbeat is recent."""
         is_fresh = now - max(self._heartbeat_at, self.awake_since) < self.silence_timeout
         is_open = self.lead is not None and not self.lead.closed
         return is_open and is_fresh and not self.is_store_gone
@@ -67,7 +68,7 @@ class Follower(Link):
         return self.lead is not None and self.lead.answered.get(str(self._slot), 0) >= version
 
     def add_to(self, job: view.Job, now: float) -> None:
-        """For a verdict of its own, with the leader's host as it was last known."""
+        """Add the leader's host as last known to `job`, in case this host has to judge alone."""
         heard_at = self._heartbeat_at or self.set_up_at or self.started_at
         silence = now - max(heard_at, self.awake_since)
         timeout = 0.0 if self.is_store_gone else self.silence_timeout
@@ -100,7 +101,7 @@ class Follower(Link):
             self.heard = lead.messages - 32
 
     def _sign_in(self, store: Store, lead: Lead) -> bool:
-        """Only with a leader that is seen to be alive: the key may be an earlier attempt's."""
+        """Take a slot once the leader is seen to be alive: its key may be an earlier attempt's."""
         seen, self._candidate = self._candidate, (lead.job, lead.beat)
         if lead.closed or seen is None or seen == self._candidate or len(lead.job) > 32:
             return False
@@ -124,6 +125,7 @@ class Follower(Link):
         self._sent = sent
 
     def _listen(self) -> None:
+        """Receive the leader's messages. It runs in its own thread, and blocks without limit."""
         with contextlib.suppress(OSError), contextlib.closing(self.address.connect()) as store:
             self._listening = store
             while not self._closed.is_set():

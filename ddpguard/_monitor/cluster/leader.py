@@ -1,4 +1,4 @@
-"""The monitor on rank 0's host reads all summaries, and its verdicts hold for all hosts."""
+"""Collects all hosts' summaries on rank 0's host, and sends out the verdicts that hold for all."""
 
 from __future__ import annotations
 
@@ -60,19 +60,20 @@ class Leader(Link):
             job.heard_at, job.is_assembling = min(job.heard_at, self.started_at - 60), True
 
     def answer(self) -> None:
-        """Release the ranks of the hosts whose summaries the last look covered."""
+        """Release the ranks of the hosts whose summaries the last poll covered."""
         if self._polled_versions != self.lead.answered:
             self.lead.answered = self._polled_versions
             self.hurry()
 
     @property
     def adopted_error(self) -> Finding | None:
+        """Return an error that a follower had to give by itself, if there is one."""
         with self._lock:
             errors = (peer.summary.error for peer in self._peers.values() if peer.summary)
             return next(filter(None, errors), None)
 
     def all_have_heard(self, now: float) -> bool:
-        """Until then the store must stay up, also for a host that has yet to sign in."""
+        """Return whether every host has had all messages, and none is still due to sign in."""
         with self._lock:
             peers = self._peers.values()
             timeout = self.silence_timeout

@@ -1,4 +1,4 @@
-"""The thread that talks to the store, so that a slow store never holds the monitor up."""
+"""Talks to the store in a thread of its own, so that a slow store never holds the monitor up."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Address:
 
 @dataclass
 class Message:
-    """Pushed by the leader, at once."""
+    """Carries news from the leader to all hosts at once, without waiting for their next poll."""
 
     event: Optional[events.Event] = None
     provisional: Optional[Finding] = None  # stands if the store dies before the verdict is final
@@ -48,12 +48,16 @@ def slot_key(job: str, slot: int | str) -> str:
 
 
 def period_for(hosts: int) -> float:
-    """The store's load levels off as hosts are added, at the price of later verdicts."""
+    """Return the time between exchanges. It grows with the hosts, to bound the store's load."""
     return max(SHORTEST_PERIOD, hosts / 512)
 
 
 class Link:
-    """Subclasses implement `_exchange`. They hold `_lock` only around their own state."""
+    """Calls `_exchange` once a period in its own thread, and reconnects when the store fails.
+
+    Public methods are for the monitor's main thread, and only `close` blocks. Nobody holds
+    `_lock` while talking to the store.
+    """
 
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -77,14 +81,14 @@ class Link:
         self._wake.set()
 
     def note_set_up(self, now: float) -> None:
-        """The store exists by now, and the last host's monitor may only just be starting."""
+        """Note that set-up has ended, so that the store exists, and try it again at once."""
         if self.set_up_at is None:
             self.set_up_at, self.problem, self.is_store_gone = now, "", False
             self._retry.set()
             self.hurry()
 
     def is_assembling(self, now: float) -> bool:
-        """Hosts that have not been heard from may still be on their way."""
+        """Return whether hosts that have not been heard from may still be on their way."""
         if self.set_up_at is None:
             return now - self.started_at < self.silence_timeout
         return now - self.set_up_at < max(self.silence_timeout, _MONITORS_START_WITHIN)
@@ -97,7 +101,7 @@ class Link:
 
     @property
     def silence_timeout(self) -> float:
-        """How long a host may be quiet before it counts as silent."""
+        """Return how many seconds a host may be quiet before it counts as unreachable."""
         return 1.5 + 3 * self.period
 
     def _run(self) -> None:

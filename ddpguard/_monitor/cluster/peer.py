@@ -1,4 +1,4 @@
-"""What is known of one other host."""
+"""Keeps what is known of one other host, with its times moved to this host's clock."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ class Peer:
         self._offset = float("inf")
 
     def hear(self, news: Summary | None, now: float) -> bool:
+        """Take in a summary, and return whether it was well-formed and newer than the last."""
         if news is None or (self.summary is not None and news.version <= self.summary.version):
             return False
         ranks = summary.unpack(news.packed, self.ranks)
@@ -32,6 +33,7 @@ class Peer:
         return True
 
     def add_to(self, job: view.Job, silence: float, timeout: float, problem: str = "") -> None:
+        """Add the host's ranks to `job`; as unreachable, if `silence` is over `timeout` seconds."""
         if self.summary is None:
             return
         job.interrupted |= self.summary.interrupted
@@ -54,6 +56,7 @@ class Peer:
 
 
 def has_final_state(rank: view.Rank) -> bool:
+    """Return whether the rank has no more to report, so that its host's silence means nothing."""
     status = rank.status
     has_left = status.leaving or status.exit or status.phase == facts.CLOSED
     return bool(rank.process == view.GONE or has_left or status.off)

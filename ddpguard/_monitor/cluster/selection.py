@@ -31,19 +31,21 @@ def is_unhealthy(rank: view.Rank) -> bool:
 
 
 class CallSelector:
+    """Picks the calls that let the leader compare hosts, and keeps summaries small."""
+
     def __init__(self) -> None:
         self._marks: dict[RankProcess, dict[tuple[str, int], collections.deque[view.Call]]] = {}
         self._scanned: dict[RankProcess, int] = {}
         self._lasting, self._lasting_changed_at = 0, time.monotonic()
 
     def renew(self) -> None:
-        """The reader of the summaries is new, and knows nothing yet."""
+        """Send the groups and models again, because the summaries have a new reader."""
         self._lasting_changed_at = time.monotonic()
 
     def history(
         self, rank_process: RankProcess, rank: view.Rank, wanted: Mapping[str, Sequence[int]]
     ) -> list[view.Call]:
-        """The calls that other hosts need besides the rank's latest."""
+        """Return the calls that other hosts need besides the rank's latest."""
         marks = self._marks.setdefault(rank_process, {})
         after = self._scanned.get(rank_process, 0)
         for call in rank_process.reader.calls_where(after, lambda _, at: at % _STRIDES[0] == 0):
@@ -76,7 +78,7 @@ class CallSelector:
 
 
 def merged(first: Sequence[view.Call], second: Sequence[view.Call]) -> list[view.Call]:
-    """In order; of two versions of a call, the one in `second`."""
+    """Return the calls of both lists in order. Of two versions of a call, `second` wins."""
     return [call for _, call in sorted({call.index: call for call in (*first, *second)}.items())]
 
 

@@ -1,4 +1,4 @@
-"""A small client of c10d's TCPStore.
+"""Implements a small client of c10d's TCPStore.
 
 torch's own client would cost the monitor an import of torch, and it waits without limit for a
 store that is frozen. The tests check this one against the real server.
@@ -29,7 +29,7 @@ def _sized(data: bytes) -> bytes:
 
 
 class Store:
-    """For one thread. Every method raises OSError if the store fails or is too slow."""
+    """Holds one connection, for one thread. Methods block, and raise OSError after `timeout`."""
 
     def __init__(self, host: str, port: int, torch: tuple[int, ...], timeout: float) -> None:
         release = max(release for release in _REQUESTS if release <= torch)
@@ -71,7 +71,7 @@ class Store:
             self._read(_NUMBER.size * len(batch))
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
-        """None for a key that is absent or oversized. It never waits for a key."""
+        """Return the values, with None for an absent or oversized one. It never waits for a key."""
         values = []
         # A compare-and-set that cannot match returns the value; a plain get of no value is fatal.
         unchanged = _sized(_ABSENT) * 2
@@ -93,7 +93,7 @@ class Store:
         return None
 
     def wait(self, key: str) -> None:
-        """Without a limit, and at no cost to the store, until the key is set."""
+        """Block without limit until the key is set. The wait costs the store nothing."""
         self.requests += 1
         self._socket.sendall(self._codes["wait"] + _SIZE.pack(1) + _sized(key.encode()))
         self._socket.settimeout(None)

@@ -1,4 +1,4 @@
-"""What one host tells another about its ranks: compressed JSON, checked when it is read.
+"""Encodes what one host tells another about its ranks as compressed JSON, and checks it on reading.
 
 Ranks are much alike, so each distinct part is written once in a table and named by its place.
 """
@@ -37,7 +37,7 @@ class Packed:
 
 @dataclass
 class Summary:
-    """From a host to the leader."""
+    """Describes one host's ranks to the leader."""
 
     version: int
     sent: float  # on the sender's clock, like every time in it
@@ -52,7 +52,7 @@ class Summary:
 
 @dataclass
 class Lead:
-    """From the leader to all."""
+    """Holds the leader's state, which every other host polls."""
 
     job: str
     beat: int  # the leader's heartbeat: it rises with each write
@@ -72,7 +72,7 @@ def encode_value(record: object) -> bytes:
 
 
 def decode_value(kind: type[T], data: bytes | None) -> T | None:
-    """None for anything but a whole, well-formed `kind` of this format."""
+    """Decode a value from the store. Return None unless it is a whole, well-formed `kind`."""
     if not data or data[0] != FORMAT:
         return None
     try:
@@ -85,7 +85,7 @@ def decode_value(kind: type[T], data: bytes | None) -> T | None:
 
 @dataclass
 class _Lasting:
-    """What seldom changes, and can be large."""
+    """Holds the parts of a rank that seldom change and can be large, so are not always sent."""
 
     groups: List[facts.Group] = field(default_factory=list)
     models: List[facts.Model] = field(default_factory=list)
@@ -152,7 +152,7 @@ def _decoded(kind: Any, text: str) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _weights(text: str) -> Weights:
-    """Healthy replicas all send the same text."""
+    """Decode sampled weights. It is cached because healthy replicas all send the same text."""
     return codec.loads(Weights, text.encode())
 
 
@@ -168,7 +168,7 @@ def _by_name(names: list[str], values: list[T]) -> dict[str, T]:
 
 
 def unpack(packed: Packed, earlier: list[view.Rank]) -> list[view.Rank] | None:
-    """With the sender's times; None if it is malformed. `earlier` supplies what was left out."""
+    """Return the ranks, on the sender's clock, or None if malformed. `earlier` fills in gaps."""
     known = {rank.identity.process: rank for rank in earlier}
 
     def part(kind: type[T], place: int) -> T:

@@ -1,4 +1,4 @@
-"""The table of what the ranks are doing, with alike ranks in one row."""
+"""Builds the table of what the ranks are doing, with alike ranks in one row."""
 
 from __future__ import annotations
 

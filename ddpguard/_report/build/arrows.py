@@ -1,4 +1,4 @@
-"""Who waits for whom."""
+"""Builds the list of which ranks wait for which."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class _Edge(NamedTuple):
 
 
 def arrows(scene: Scene) -> Selection[Arrow]:
-    """Waits for a culprit come first, then those for a rank that does not wait itself."""
+    """Return the waits: first those for a culprit, then those for a rank that is not waiting."""
     targets = _targets(scene)
     alike = wording.grouped(targets, lambda spot: (targets[spot], _whereabouts(spot)))
     edges = [_Edge(spots, target) for (target, _), spots in alike.items()]
@@ -44,7 +44,7 @@ def arrows(scene: Scene) -> Selection[Arrow]:
 
 
 def _across_groups(scene: Scene, edges: list[_Edge]) -> list[_Edge]:
-    """Joins the waits that, each in its own group, are for ranks that are alike."""
+    """Join the waits that, each in its own group, are for ranks that are alike."""
     kinds = {n: (spot.is_culprit, _whereabouts(spot)) for n, spot in scene.spots.items()}
 
     def likeness(edge: _Edge) -> tuple[object, ...]:
@@ -78,7 +78,7 @@ def _targets(scene: Scene) -> dict[Spot, _Target]:
 
 
 def _was_lost(scene: Scene, spot: Spot) -> bool:
-    """It died or froze inside a call that it had no reason to wait in."""
+    """Return whether the rank died or froze inside a call that it had no reason to wait in."""
     collective = spot.wait.collective if spot.wait else None
     is_held = collective is not None and bool(collective.absent or collective.unknown)
     is_gone = spot.is_culprit and spot.rank.process != view.RUNNING

@@ -25,7 +25,7 @@ _HEARD_WITHIN = 60.0  # allows for a shared file system's delay, and for clocks 
 
 @dataclass
 class Attempt:
-    """One host's folder, or those of all the hosts together."""
+    """Holds the ranks and events read from one host's folder, or from those of all hosts."""
 
     ranks: list[view.Rank]
     history: list[events.Event]
@@ -33,12 +33,12 @@ class Attempt:
 
     @property
     def name(self) -> str:
-        """The same on all hosts that got in touch."""
+        """Return the name that the hosts agreed on; it is empty if they never got in touch."""
         return next((event.job for event in self.history if event.job), "")
 
     @property
     def findings(self) -> list[Finding]:
-        """Those that the monitors gave at the time, and have not withdrawn."""
+        """Return the findings that the monitors gave at the time, and have not withdrawn."""
         found: list[Finding] = []
         for event in self.history:
             if event.kind == events.FINDING and event.finding:
@@ -62,16 +62,16 @@ class Attempt:
 
 
 def find(paths: Sequence[str]) -> list[str]:
-    """The run folders that the user means."""
+    """Return the run folders that the user means by these paths, or by giving none."""
     named: Sequence[str | None] = paths or [os.environ.get("DDPGUARD_DIR") or None]
     found = [run for path in named for run in folders.find_runs(path)]
     return list({os.path.realpath(folder): folder for folder in found}.values())
 
 
 def read(runs: list[list[str]], notes: list[str], is_shallow: bool = False) -> list[Attempt]:
-    """`runs` holds the attempt folders of each run folder. Unreadable records go into `notes`.
+    """Read the attempts, given the attempt folders of each run folder, and join the hosts'.
 
-    A glance has only the latest calls.
+    Unreadable records are named in `notes`. With `is_shallow`, only the latest calls are read.
     """
     records = sum(len(_prefixes(path)) for run in runs for path in run)
     share = max(RECENT_CALLS, _CALLS_TO_DRAW_FROM // max(1, records))
@@ -134,7 +134,7 @@ def _read_rank(
 
 
 def _add_dumped_stack(rank: view.Rank, dump: str, heartbeat_at: float) -> None:
-    """A rank that holds the GIL posts no stacks, but the monitor has had one written."""
+    """Use the stack that the monitor had dumped, since a rank holding the GIL publishes none."""
     if (traces.written_at(dump) or 0.0) > heartbeat_at:
         site = traces.site(traces.read(dump), with_source=False)
         if site is not None:
@@ -147,7 +147,7 @@ def _completed(ranks: list[view.Rank]) -> dict[tuple[str, int], float]:
 
 
 def _join(whole: Attempt, parts: list[Attempt]) -> None:
-    """Aligns hosts by the calls that both completed, since their clocks have nothing in common."""
+    """Add other hosts' parts to `whole`, aligning their clocks by calls that both completed."""
     theirs = _completed(whole.ranks) if parts else {}
     for part in parts:
         if whole.ranks and part.ranks:
@@ -162,7 +162,7 @@ def _join(whole: Attempt, parts: list[Attempt]) -> None:
 
 
 def _merge(runs: list[list[Attempt]]) -> list[Attempt]:
-    """Hosts that never got in touch have no name in common; then their last attempts are paired."""
+    """Join the hosts' attempts by name. If they share no name, pair each host's last attempt."""
     names = collections.Counter(attempt.name for run in runs for attempt in run)
     are_named = all(run[-1].name and names[run[-1].name] > 1 for run in runs)
     parts: dict[object, list[Attempt]] = {}

@@ -1,4 +1,4 @@
-"""The user's source around the lines that matter, from the text that the records hold."""
+"""Builds excerpts of the user's source around the lines that matter, from the records' text."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MOST_EXCERPTS, _MOST_PLACES, _MOST_MARKS = 6, 24, 3
 
 
 def excerpts(scene: Scene) -> list[Excerpt]:
-    """One for each function: the lines that the verdict cites, or else where the ranks are."""
+    """Return an excerpt for each function that the verdict cites, or else that a rank is in."""
     known = _recorded_frames(scene)
     functions: dict[tuple[str, str], dict[int, SourceLine]] = {}
     for at in _places(scene)[:_MOST_PLACES]:

@@ -1,4 +1,4 @@
-"""The names of the hosts that a run speaks of."""
+"""Collects the host names that a run mentions, so that they can be anonymised."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _IN_A_LIST = re.compile(rf" on ({_NAME})")
 
 
 def names(run: Run) -> list[str]:
-    """Those of the ranks first, in their order."""
+    """Return each host name once, beginning with the ranks' own hosts in rank order."""
     return list(dict.fromkeys(filter(None, _names(run))))
 
 

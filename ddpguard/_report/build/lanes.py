@@ -1,4 +1,4 @@
-"""The last calls of each class of ranks, lined up at the point where the ranks part."""
+"""Lines up the last calls of each class of ranks at the point where the ranks part."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def lanes(scene: Scene) -> Lanes:
 
 
 def _windows(scene: Scene) -> dict[Spot, _Window]:
-    """The focus is a rank's part in the disagreement, or else its first call where some wait."""
+    """Return each rank's calls around its part in the mismatch, or else around the first wait."""
     disputed = scene.disagreement.entries if scene.disagreement else []
     parts = {rank.rank: call for rank, call in disputed}
     waits = [spot.wait for spot in scene.spots.values() if spot.wait]
@@ -78,7 +78,7 @@ def _windows(scene: Scene) -> dict[Spot, _Window]:
 
 
 def _twin_groups(scene: Scene) -> dict[str, int]:
-    """Numbers the groups that have the same members, which their size cannot tell apart."""
+    """Number the groups that have the same members, which their size cannot tell apart."""
     channels = {c.channel.key: c.channel for spot in scene.spots.values() for c in spot.rank.calls}
     twins = {}
     for same in wording.grouped(channels.values(), lambda channel: channel.ranks).values():
@@ -88,7 +88,7 @@ def _twin_groups(scene: Scene) -> dict[str, int]:
 
 
 def _call_likeness(call: Call, twins: dict[str, int]) -> tuple[object, ...]:
-    """Ranks that do the same, each in a group of its own, are alike."""
+    """Return a key that is equal for calls that do the same, each in a group of its own."""
     channel = call.channel
     source, target = channel.source, channel.target
     distance = None if source is None or target is None else target - source

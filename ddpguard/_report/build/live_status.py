@@ -1,4 +1,4 @@
-"""A quick look at a run that may still be going. It sends no signal and writes nothing."""
+"""Reads the state of a run that may still be going. It sends no signal and writes nothing."""
 
 from __future__ import annotations
 
@@ -61,11 +61,11 @@ def _standing(attempt: Attempt) -> list[Finding]:
 
 
 def _is_about(recovery: events.Event, warning: Finding) -> bool:
-    """For a stored event that lacks its finding, and names the ranks only in its message."""
+    """Return whether an old stored event, which has no finding, names the warning's ranks."""
     return recovery.message.startswith(f"{name_ranks(warning.culprit_ranks)} ")
 
 
 def _may_start_again(attempt: Attempt) -> bool:
-    """Between two attempts there is no rank, but `ddpguard run` is still there."""
+    """Return whether `ddpguard run` is still alive, as it is between two attempts."""
     is_local, supervisor = attempt.description.is_local, attempt.description.supervisor
     return is_local and supervisor is not None and processes.is_alive(supervisor)

@@ -41,7 +41,7 @@ def page(run: Run) -> ReportPage:
 def overview(
     scene: Scene, title: str, findings: list[Finding], notes: list[str], most_rows: int
 ) -> Overview:
-    """Without stacks."""
+    """Return what the page, the Markdown and `status` all show. The caller adds the stacks."""
     rows = activity.activities(scene, most_rows)
     notes = [*_unseen(scene), *notes]
     return Overview(title, scene.folder, _facts(scene), findings, notes, rows, Selection())

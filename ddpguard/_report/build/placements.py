@@ -1,4 +1,4 @@
-"""Which host and GPU each rank runs on."""
+"""Builds the table of which host and GPU each rank runs on."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A run's findings: those given at the time, or else those that its records prove."""
+"""Loads a run with its findings: those given at the time, or else those that its records prove."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def latest(whole: list[Attempt]) -> Attempt:
 
 
 def distinct(findings: list[Finding]) -> list[Finding]:
-    """Each fault once, the errors first."""
+    """Return one finding for each fault, the errors first."""
     alike = wording.grouped(findings, lambda f: (f.code, tuple(f.culprit_ranks), f.severity))
     failed = {key[:2] for key in alike if key[2] == ERROR}
     kept = [same[0] for key, same in alike.items() if key[2] == ERROR or key[:2] not in failed]

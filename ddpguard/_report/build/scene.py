@@ -1,4 +1,4 @@
-"""One attempt as all parts of the picture see it: where each rank is, and who matters most."""
+"""Works out what all parts of a report need: where each rank is, and which ranks matter most."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _STAGES = {
 
 @dataclass(eq=False)
 class Spot:
-    """Where one rank is, or was at its end."""
+    """Says where one rank is, or was when it ended."""
 
     rank: Rank
     is_culprit: bool
@@ -52,8 +52,9 @@ class Spot:
 
 
 class Scene:
+    """Describes one attempt. The first finding names the culprits; `folder` shortens paths."""
+
     def __init__(self, job: Job, findings: Sequence[Finding] = (), folder: str = "") -> None:
-        """The first of `findings` names the culprits. Paths inside `folder` are shortened."""
         self.job, self.folder = job, folder or "/"
         self.finding = findings[0] if findings else None
         self.waits = Waits(job)
@@ -73,7 +74,7 @@ class Scene:
 
     @functools.cached_property
     def awaited(self) -> set[int]:
-        """Ranks that others wait for, and that do not wait themselves."""
+        """Return the ranks that others wait for, and that do not wait themselves."""
         collectives = {spot.wait.collective for spot in self.spots.values() if spot.wait}
         absent = set().union(*(collective.absent for collective in collectives))
         return {number for number in absent if self.spots[number].wait is None}
@@ -92,7 +93,7 @@ class Scene:
     def group_alike(
         self, key: Callable[[Spot], Hashable], most: int, among: Iterable[Spot] | None = None
     ) -> tuple[list[list[Spot]], str]:
-        """Up to `most` classes of alike ranks, the suspects first; and words for the others."""
+        """Return up to `most` classes of alike ranks, suspects first, and a line about the rest."""
         spots = self.spots.values() if among is None else among
         classes = list(wording.grouped(spots, lambda spot: (spot.is_culprit, key(spot))).values())
         classes.sort(key=self._innocence)
@@ -120,7 +121,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def innermost(site: CallSite) -> Frame | None:
-    """The user's line, if there is one."""
+    """Return the user's innermost frame, or else the innermost of all."""
     return next(iter(wording.user_frames(site) or site.frames), None)
 
 
@@ -139,6 +140,7 @@ def seconds_of(wait: Wait) -> float:
 
 
 def _holding(rank: Rank, waits: list[Wait], failed: Wait | None) -> Wait | None:
+    """Return the wait that holds the rank up, or the one in which it failed."""
     ending = rank.status.exit
     if ending is not None and not ending.on_signal and not endings.has_failed(rank):
         return None  # a rank that is leaving no longer reports what completes
@@ -167,7 +169,7 @@ def _site(rank: Rank, wait: Wait | None) -> CallSite:
 
 
 def _with_source(site: CallSite, cited: dict[tuple[str, int], str]) -> CallSite:
-    """A trace from a signal handler has no source text, but a verdict may quote its lines."""
+    """Fill in source text from the lines that findings quote. A signal's trace has none."""
     if all(frame.text or not frame.user for frame in site.frames):
         return site
     frames = (replace(f, text=f.text or cited.get((f.file, f.line), "")) for f in site.frames)

@@ -1,4 +1,4 @@
-"""The stacks of all ranks as one tree, which forks where they differ."""
+"""Merges the stacks of all ranks into one tree, which forks where they differ."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _path(site: CallSite) -> _Path:
 
 
 def _paths(spot: Spot) -> tuple[_Path, ...]:
-    """The board is as old as the last pause in the rank's calls."""
+    """Return a stack for each thread. Published stacks count only if newer than the last call."""
     rank = spot.rank
     is_current = not rank.calls or rank.stacks.at > rank.calls[-1].at
     threads = rank.stacks.threads if is_current and rank.status.exit is None else ()

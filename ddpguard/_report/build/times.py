@@ -1,4 +1,4 @@
-"""How each rank spent its time, from when the members of a group arrived at the same calls."""
+"""Works out how each rank spent its time, from when a group's members reached the same calls."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _MOST_ROWS = 12
 
 
 def times(scene: Scene) -> Selection[Time]:
-    """Of many ranks, it keeps the culprits and the two extremes."""
+    """Return a row for each rank, or of many ranks only the culprits and the two extremes."""
     met = _last_arrivals(scene)
     rows = [row for spot in scene.spots.values() if (row := _time(spot, met))]
     if len(rows) <= _MOST_ROWS:
@@ -28,7 +28,7 @@ def times(scene: Scene) -> Selection[Time]:
 
 
 def _last_arrivals(scene: Scene) -> dict[tuple[str, int], float]:
-    """For the calls that are on record for every member that has a record."""
+    """Return when the last member reached each call that all recorded members still have."""
     arrivals: dict[tuple[str, int], list[float]] = {}
     channels: dict[str, Channel] = {}
     for spot in scene.spots.values():

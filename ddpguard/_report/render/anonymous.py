@@ -24,7 +24,7 @@ _HARMLESS = {"localhost", "127.0.0.1", "0.0.0.0", "::1"}
 
 
 class Anonymiser:
-    """The same host always gets the same stand-in, so that the text still makes sense."""
+    """Anonymises text. A host always gets the same stand-in, so the text still makes sense."""
 
     def __init__(self, hosts: Iterable[str], home: str, job_folder: str) -> None:
         self._aliases: dict[str, str] = {}
@@ -46,7 +46,7 @@ class Anonymiser:
         self._users = sorted(users)
 
     def record(self, record: T) -> T:
-        """A copy in which every text, at any depth, is anonymous."""
+        """Return a copy in which every text, at any depth, is anonymous."""
         value: Any = record
         if isinstance(value, str):
             value = self.text(value)

@@ -1,4 +1,4 @@
-"""One self-contained page, with no script and nothing to fetch."""
+"""Renders a run as one self-contained HTML page, with no script and nothing to fetch."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def render(page: ReportPage) -> bytes:
 @functools.lru_cache(maxsize=None)
 def _environment(longest: int) -> jinja2.Environment:
     def visible(value: object) -> object:
-        """Runs on everything that the templates print, ahead of autoescape."""
+        """Escape control characters in all that the templates print, ahead of autoescape."""
         is_text = isinstance(value, str) and not isinstance(value, Markup)
         return _visible(str(value), longest) if is_text else value
 
@@ -59,7 +59,7 @@ def _visible(value: str, longest: int) -> str:
 
 
 def _spans(sentence: str, longest: int) -> list[str]:
-    """Prose and `code` by turns. Backticks that do not pair up are left as they are."""
+    """Split a sentence into prose and `code` by turns, unless its backticks do not pair up."""
     sentence = _visible(sentence, longest)
     return [sentence] if sentence.count("`") % 2 or "``" in sentence else sentence.split("`")
 

@@ -1,4 +1,4 @@
-"""A short report to paste into an issue. Whatever a user wrote stays inside a code fence."""
+"""Renders a short report to paste into an issue. What a user wrote stays inside a code fence."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def render(overview: Overview, anonymiser: Anonymiser) -> str:
 
 
 def _shortened(finding: Finding, folder: str) -> Finding:
-    """Paths lose the job's folder first, which could not be found once its home is replaced."""
+    """Drop surplus stacks, and take the job's folder off paths before anonymising alters it."""
     locations = [
         dataclasses.replace(at, file=text.short_path(at.file, folder)) for at in finding.locations
     ]
@@ -59,7 +59,7 @@ def _row(row: Activity) -> str:
 
 
 def _fenced(lines: list[str]) -> str:
-    """The fence is longer than any run of backticks inside it."""
+    """Put lines in a code fence that is longer than any run of backticks inside it."""
     if len(lines) > _MOST_LINES:
         lines = [*lines[: _MOST_LINES - 2], "  ...", lines[-1]]
     body = "\n".join(text.clipped(line, _LONGEST_LINE) for line in lines)

@@ -1,4 +1,4 @@
-"""What the page and `status` show of a job, already folded and put into words.
+"""Defines what the page and `status` show of a job, already grouped and put into words.
 
 Every text may be a user's, and is escaped only when it is rendered.
 """
@@ -18,7 +18,7 @@ DONE, PENDING, WAITING, FAILED, ABSENT = "done", "pending", "waiting", "failed",
 
 @dataclass
 class Selection(Generic[Item]):
-    """The items that matter most, and a sentence about any others."""
+    """Holds the items that matter most, and a sentence about any others."""
 
     shown: list[Item] = field(default_factory=list)
     rest: str = ""
@@ -26,7 +26,7 @@ class Selection(Generic[Item]):
 
 @dataclass
 class Activity:
-    """What some ranks that are alike are doing."""
+    """Says what some ranks that are alike are doing."""
 
     ranks: str
     is_culprit: bool
@@ -42,7 +42,7 @@ class Activity:
 
 @dataclass
 class StackRow:
-    """A frame in the tree of all ranks' stacks, which grows from the outermost call."""
+    """Shows one frame in the tree of all ranks' stacks, which grows from the outermost call."""
 
     depth: int  # the forks above it
     ranks: str  # empty if they are those of the row before
@@ -55,7 +55,7 @@ class StackRow:
 
 @dataclass
 class Cell:
-    """A call in a lane, or what the ranks did in place of one."""
+    """Shows one call in a lane, or what the ranks did in place of one."""
 
     name: str
     state: str
@@ -67,6 +67,8 @@ class Cell:
 
 @dataclass
 class Lane:
+    """Shows the last calls of some ranks that are alike, as one row of the page's timeline."""
+
     ranks: str
     is_culprit: bool
     phase: str
@@ -111,7 +113,7 @@ class Excerpt:
 
 @dataclass
 class RankPlacement:
-    """Where one rank runs."""
+    """Says on which host and GPU one rank runs."""
 
     rank: int
     is_culprit: bool
@@ -125,7 +127,7 @@ class RankPlacement:
 
 @dataclass
 class Time:
-    """Seconds of one rank, over the calls that are still on record."""
+    """Says how one rank spent its seconds, over the calls that are still on record."""
 
     rank: int
     is_culprit: bool

@@ -1,4 +1,4 @@
-"""What a run folder says, for people and as JSON."""
+"""Renders a run's findings and ranks as text or JSON."""
 
 from __future__ import annotations
 

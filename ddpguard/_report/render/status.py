@@ -1,4 +1,4 @@
-"""A job's state as it appears in a terminal, drawn with rich."""
+"""Draws a job's state in a terminal, with rich."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def render(overview: Overview, width: int) -> RenderableType:
 
 
 def _text(words: str, style: str = "") -> Text:
-    """Never a bare string, in which rich would read brackets as markup."""
+    """Wrap words for rich, which would read the brackets in a bare string as markup."""
     return Text(plain(words), style)
 
 
@@ -55,7 +55,7 @@ def _cells(row: Activity, with_source: bool) -> list[Text]:
 
 
 def _table(rows: list[Activity], with_source: bool) -> Table:
-    """Columns that are empty for every rank are left out."""
+    """Return the table of ranks, without the columns that are empty for every rank."""
     cells = [_cells(row, with_source) for row in rows]
     kept = [index for index in range(len(_COLUMNS)) if any(row[index].plain for row in cells)]
     table = Table(box=None, pad_edge=False, header_style="dim")
