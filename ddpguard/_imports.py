@@ -1,16 +1,18 @@
-"""Run a callback right after a module is first imported, without importing it."""
+"""Runs a callback right after a module is first imported, without importing it."""
 
 from __future__ import annotations
 
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 _callbacks: dict[str, list[Callable[[ModuleType], None]]] = {}
 
 
 class _NotifyingLoader:
+    """Wraps a module's real loader, and runs the callbacks once the module has been executed."""
+
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
@@ -29,16 +31,15 @@ class _Finder:
     def __init__(self) -> None:
         self._searching: set[str] = set()  # other import hooks may ask this one in turn
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name not in _callbacks or name in self._searching:
             return None
         self._searching.add(name)
         try:
             for finder in sys.meta_path:
-                spec = (
-                    finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-                )
-                if spec is not None:
+                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                     if hasattr(spec.loader, "exec_module"):
                         spec.loader = _NotifyingLoader(spec.loader)  # type: ignore[assignment]
                     return spec
@@ -51,6 +52,7 @@ _finder = _Finder()
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Call `callback` now if the module is loaded, or else in the thread that imports it."""
     if sys.modules.get(name) is not None:
         callback(sys.modules[name])
         return

@@ -1,4 +1,4 @@
-"""Who listens on a port of this host, read from /proc so that nobody is disturbed."""
+"""Finds out who listens on a port of this host. It reads /proc, so nobody is disturbed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def is_loopback(host: str) -> bool:
 
 
 def listeners(port: int) -> set[str]:
-    """The inodes of the listening sockets."""
+    """Return the inodes of the sockets that listen on the port."""
     found = set()
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
         with contextlib.suppress(OSError), open(table) as file:
@@ -33,11 +33,7 @@ def describe_listener(port: int) -> str:
                 with open(f"/proc/{pid}/cmdline", errors="replace") as file:
                     words = file.read().split("\0")
                 # Arguments may hold secrets.
-                names = [
-                    os.path.basename(w)
-                    for w in words[:1] + [w for w in words[1:] if w.endswith(".py")][:1]
-                ]
-                return (
-                    f"{'this very ' if pid == os.getpid() else ''}process {pid} ({' '.join(names)})"
-                )
+                scripts = [word for word in words[1:] if word.endswith(".py")]
+                names = " ".join(map(os.path.basename, words[:1] + scripts[:1]))
+                return f"{'this very ' if pid == os.getpid() else ''}process {pid} ({names})"
     return "a process of another user or container" if targets else "a process that has since ended"

@@ -1,4 +1,4 @@
-"""Ends processes, each named by pid and start time."""
+"""Finds and ends processes, each identified by its pid and start time."""
 
 from __future__ import annotations
 
@@ -25,14 +25,17 @@ def descendants(ancestors: Iterable[Process]) -> list[Process]:
     return [process for process in found if process is not None and process.pid != os.getpid()]
 
 
-def wait_until(condition: Callable[[], bool], patience: float) -> None:
-    deadline = time.monotonic() + patience
+def wait_until(condition: Callable[[], bool], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
 
 
 def end(targets: list[Process], grace: float = GRACE) -> None:
-    """SIGTERM, so that handlers can run; then SIGKILL, since a blocked rank never runs them."""
+    """Send SIGTERM, block for at most `grace` seconds, and then send SIGKILL.
+
+    The first lets handlers run. The second is needed because a blocked rank never runs them.
+    """
     for process in targets:
         processes.send(process, signal.SIGTERM)
         processes.send(process, signal.SIGCONT)

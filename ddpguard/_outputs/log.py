@@ -38,17 +38,16 @@ class Log:
             )
         return self._logger
 
-    def _readable(self, _: Any, __: str, entry: MutableMapping[str, Any]) -> str:
-        # A progress bar may have left the cursor in the middle of a line.
-        start = "\n" if "finding" in entry else ""
+    def _readable(self, _: object, __: str, entry: MutableMapping[str, Any]) -> str:
         if "finding" in entry:
             colour = text.wants_colour(sys.stderr)
             report = entry.get("page", entry["report"])
-            return start + text.render(entry["finding"], report, colour, self._folder)
+            # A progress bar may have left the cursor in the middle of a line.
+            return "\n" + text.render(entry["finding"], report, colour, self._folder)
         return f"ddpguard: {text.plain(entry['message'])}"
 
     def finding(self, finding: Finding, report: str) -> None:
-        """`report` is the run's folder. An error also names the page that is to follow it."""
+        """Print a finding with its run folder, `report`. An error names its page instead."""
         is_error = finding.severity == ERROR
         page = {"page": folders.page_of(report)} if is_error and report else {}
         with contextlib.suppress(*_UNWRITABLE):  # the terminal or pipe may be gone
@@ -56,7 +55,7 @@ class Log:
             log(events.FINDING, finding=finding, report=report, **page)
 
     def page(self, path: str) -> None:
-        """For a run that has failed with no verdict to name its page."""
+        """Print the path of the page, for a run that failed with no verdict to name it."""
         with contextlib.suppress(*_UNWRITABLE):
             short = text.short_path(path, self._folder or os.getcwd())
             self._bound().info("page", message=f"report: {short}", page=path)
@@ -72,7 +71,9 @@ class Log:
             self.message(event.kind, event.message)
 
 
-def _spread_finding(_: Any, __: str, entry: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+def _spread_finding(
+    _: object, __: str, entry: MutableMapping[str, Any]
+) -> MutableMapping[str, Any]:
     if "finding" in entry:
         entry.update(dataclasses.asdict(entry.pop("finding")))
     return entry

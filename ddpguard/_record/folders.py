@@ -1,4 +1,4 @@
-"""Run folders and the attempts in them.
+"""Creates, finds and prunes run folders and the attempts in them.
 
 An attempt is one life of the default process group on one host. An elastic restart, or a second
 `init_process_group`, starts another.
@@ -37,7 +37,7 @@ _ATTEMPT_NAME = re.compile(r"attempt-(\d+)")
 
 
 @dataclass(frozen=True)
-class Attempt:
+class AttemptDescription:
     format: int
     run: str  # tells the runs apart when a folder is used again
     host: str = ""
@@ -53,7 +53,7 @@ class Attempt:
 
     @property
     def place(self) -> tuple[str, str]:
-        """Names the host, or the container on it, in which the attempt's pids have a meaning."""
+        """Return the host, and the container on it, in which the attempt's pids have a meaning."""
         return self.host, self.pid_namespace
 
     @property
@@ -69,7 +69,7 @@ def local_root() -> str:
 
 
 def local_folder(*parts: str) -> str:
-    """A folder on this host that only this user can enter."""
+    """Create and return a folder on this host's own disk that only this user can enter."""
     root = local_root()
     with contextlib.suppress(FileExistsError):
         os.mkdir(root, 0o700)
@@ -96,22 +96,20 @@ def new_run_folder(root: str) -> str:
 
 
 def _prune(root: str) -> None:
-    """Only folders that ddpguard named, and that nothing has been written to for a day."""
+    """Remove the oldest runs, but only those that ddpguard named and has not written for a day."""
     runs = sorted(name for name in os.listdir(root) if _RUN_NAME.fullmatch(name))
     for path in (os.path.join(root, name) for name in runs[:-RUNS_KEPT]):
         with contextlib.suppress(OSError):
             attempts = list(numbered_attempts(path).values())
             names = [n for n in os.listdir(path) if not n.startswith(DRAFT_PREFIX)]
             is_all_ours = len(attempts) == len(set(names) - set(_PAGES))
-            if (
-                is_all_ours
-                and time.time() - max(map(_last_written, [path, *attempts])) > _KEPT_ANYWAY
-            ):
+            age = time.time() - max(map(_last_written, [path, *attempts]))
+            if is_all_ours and age > _KEPT_ANYWAY:
                 shutil.rmtree(path)
 
 
 def working_directory() -> str:
-    """Return it, or an empty string if it has vanished."""
+    """Return the current directory, or an empty string if it has vanished."""
     with contextlib.suppress(OSError):
         return os.getcwd()
     return ""
@@ -121,8 +119,8 @@ def default_root() -> str:
     return os.path.join(working_directory(), DEFAULT_ROOT)
 
 
-def describe_attempt(run: str = "", supervisor: Process | None = None) -> Attempt:
-    return Attempt(
+def describe_attempt(run: str = "", supervisor: Process | None = None) -> AttemptDescription:
+    return AttemptDescription(
         layout.FORMAT,
         run or os.urandom(8).hex(),
         socket.gethostname(),
@@ -133,12 +131,12 @@ def describe_attempt(run: str = "", supervisor: Process | None = None) -> Attemp
     )
 
 
-def write_attempt(path: str, attempt: Attempt) -> None:
+def write_attempt(path: str, attempt: AttemptDescription) -> None:
     with open(create_private(os.path.join(path, ATTEMPT_FILE)), "wb") as file:
         file.write(codec.dumps(attempt))
 
 
-def new_attempt(run_folder: str, attempt: Attempt) -> str:
+def new_attempt(run_folder: str, attempt: AttemptDescription) -> str:
     os.makedirs(run_folder, exist_ok=True)
     _remove_earlier_page(run_folder, attempt)
     for number in itertools.count(max(numbered_attempts(run_folder), default=0) + 1):
@@ -151,7 +149,7 @@ def new_attempt(run_folder: str, attempt: Attempt) -> str:
 
 
 def page_of(run_folder: str) -> str:
-    """Where a failed run's page goes. In a folder of the user's, the usual name may be taken."""
+    """Return the path for a failed run's page, avoiding a user's file. It may block for 2 s."""
     usual, spare = (os.path.join(run_folder, name) for name in _PAGES)
     is_taken = background.call_with_timeout(
         lambda: os.path.lexists(usual) and not _is_page(usual), STALLED_AFTER
@@ -167,8 +165,8 @@ def _is_page(path: str) -> bool:
     return False
 
 
-def _remove_earlier_page(run_folder: str, attempt: Attempt) -> None:
-    """When a folder is used again, an earlier run's failure must not pass for this one's."""
+def _remove_earlier_page(run_folder: str, attempt: AttemptDescription) -> None:
+    """Remove another run's page from a reused folder, lest its failure pass for this run's."""
     page = page_of(run_folder)
     with contextlib.suppress(OSError, RunFolderError):
         if _is_page(page):
@@ -184,11 +182,11 @@ def numbered_attempts(run_folder: str) -> dict[int, str]:
     return {number: os.path.join(run_folder, name) for number, name in numbered}
 
 
-def read_attempt(path: str) -> Attempt | None:
-    """None if its description is damaged; its records may still be whole."""
+def read_attempt(path: str) -> AttemptDescription | None:
+    """Return the attempt's description, or None if it is damaged. Its records may be whole."""
     try:
         with open(os.path.join(path, ATTEMPT_FILE), "rb") as file:
-            attempt = codec.loads(Attempt, file.read(1 << 16))
+            attempt = codec.loads(AttemptDescription, file.read(1 << 16))
     except (OSError, ValueError):
         return None
     if attempt.format > layout.FORMAT:
@@ -197,7 +195,7 @@ def read_attempt(path: str) -> Attempt | None:
 
 
 def attempts_of_latest_run(run_folder: str) -> list[str]:
-    """Oldest first. Hosts that share a folder each contribute their own latest run."""
+    """Return the attempt folders of the latest run of each host in this folder, oldest first."""
     try:
         paths = list(numbered_attempts(run_folder).values())
     except OSError as error:
@@ -226,11 +224,10 @@ def _last_written(folder: str) -> float:
 
 
 def find_runs(path: str | None) -> list[str]:
-    """Hosts that share the default root each make a folder of their own in it."""
+    """Return the run folder that `path` means, and those that its other hosts made beside it."""
     run = _find_run(path)
-    jobs = (
-        _jobs_in(run) if os.path.normpath(path or DEFAULT_ROOT) == os.path.dirname(run) else set()
-    )
+    names_root = os.path.normpath(path or DEFAULT_ROOT) == os.path.dirname(run)
+    jobs = _jobs_in(run) if names_root else set()
     siblings = glob.glob(os.path.join(glob.escape(os.path.dirname(run)), "*")) if jobs else []
     return [run, *(other for other in sorted(siblings) if other != run and jobs & _jobs_in(other))]
 
@@ -241,7 +238,7 @@ def _jobs_in(run_folder: str) -> set[str]:
 
 
 def _find_run(path: str | None) -> str:
-    """`path` itself, the folder of the attempt or page that it names, or the latest run in it."""
+    """Return `path`, the run of the attempt or page that it names, or the latest run in it."""
     folder = os.path.normpath(path or DEFAULT_ROOT)
     if os.path.basename(folder) in _PAGES and not os.path.isdir(folder):
         folder = os.path.dirname(folder) or os.curdir

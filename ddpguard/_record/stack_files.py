@@ -1,4 +1,4 @@
-"""Stacks of processes that keep no record: DataLoader workers, and ranks before set-up."""
+"""Stores the stacks of processes without a record: DataLoader workers, and ranks before set-up."""
 
 from __future__ import annotations
 
@@ -36,9 +36,9 @@ def prefix(process: Process) -> str:
     return os.path.join(folders.local_folder("stacks"), _name(process))
 
 
-def publish(prefix: str, probe: PublishedStack) -> None:
+def publish(prefix: str, stack: PublishedStack) -> None:
     with open(create_private(prefix + ".new", os.O_WRONLY | os.O_TRUNC), "wb") as file:
-        file.write(codec.dumps(probe))
+        file.write(codec.dumps(stack))
     os.replace(prefix + ".new", prefix + _SUFFIX)
 
 
@@ -49,7 +49,7 @@ def withdraw(prefix: str) -> None:
 
 
 def living() -> Iterator[PublishedStack]:
-    """Also clears away what killed processes left."""
+    """Yield the stacks of living processes, and remove the files that killed ones left."""
     folder = folders.local_folder("stacks")
     for name in os.listdir(folder):
         with contextlib.suppress(OSError, ValueError):
@@ -62,5 +62,5 @@ def living() -> Iterator[PublishedStack]:
                 withdraw(os.path.join(folder, base))
             elif suffix == _SUFFIX:
                 with open(os.path.join(folder, name), "rb") as file:
-                    probe = codec.loads(PublishedStack, file.read())
-                yield probe
+                    stack = codec.loads(PublishedStack, file.read())
+                yield stack

@@ -1,4 +1,4 @@
-"""What `ddpguard run` and the processes of its command tell each other."""
+"""Passes information between `ddpguard run` and the processes of its command."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ def current() -> Supervisor | None:
     with contextlib.suppress(KeyError, ValueError):
         return codec.loads(Supervisor, os.fsencode(os.environ[VARIABLE]))
     return None
+
+
+def unsupervised_environ() -> dict[str, str]:
+    """Return the environment for a process in which `sitecustomize` must not install the guard."""
+    return {name: value for name, value in os.environ.items() if name != VARIABLE}
 
 
 def announce(supervisor: Supervisor, attempt: str) -> None:

@@ -1,11 +1,10 @@
-"""One rank of the doctor's all-reduce. It runs in a process of its own, which can be killed."""
+"""Runs one rank of the doctor's all-reduce, in a process of its own that can be killed."""
 
 from __future__ import annotations
 
 import json
 import os
 import socket
-import sys
 import time
 from datetime import timedelta
 
@@ -13,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ddpguard._capture import torch_compat
+from ddpguard._cli.doctor.allreduce import DONE, SETTING_UP
 
 _ROUNDS = 5
 _ELEMENTS = {"nccl": 16 << 20, "gloo": 2 << 20}
@@ -23,7 +23,7 @@ def _say(**fields: object) -> None:
 
 
 def _versions_by_host(rank: int, world: int) -> dict[str, str]:
-    """Through the store, as text: object collectives would unpickle what a peer sends."""
+    """Map each set of versions to a host. It uses the store, as object collectives unpickle."""
     store = torch_compat.default_store()
     mine = ", ".join(map(" ".join, torch_compat.versions().items()))
     store.set(f"ddpguard/doctor/{rank}", f"{socket.gethostname()}\n{mine}")
@@ -37,11 +37,10 @@ def main(backend: str, method: str, seconds: float) -> None:
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = torch.device("cpu")
     if backend == "nccl":
-        device = torch.device(
-            "cuda", int(os.environ.get("LOCAL_RANK") or 0) % torch.cuda.device_count()
-        )
+        local_rank = int(os.environ.get("LOCAL_RANK") or 0)
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    _say(stage="set-up")
+    _say(stage=SETTING_UP)
     dist.init_process_group(backend, method, timedelta(seconds=seconds), world, rank)
     versions = _versions_by_host(rank, world)
     _say(stage="the first all-reduce")
@@ -54,6 +53,5 @@ def main(backend: str, method: str, seconds: float) -> None:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
     tensor[0].item()
     rate = _ROUNDS * tensor.numel() * tensor.element_size() / (time.perf_counter() - began)
-    _say(stage="done", is_right=is_right, rate=rate, versions=versions)
-    sys.stdout.flush()
+    _say(stage=DONE, is_right=is_right, rate=rate, versions=versions)
     dist.destroy_process_group()

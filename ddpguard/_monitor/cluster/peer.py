@@ -1,4 +1,4 @@
-"""What is known of one other host."""
+"""Keeps what is known of one other host, with its times moved to this host's clock."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ class Peer:
         self._offset = float("inf")
 
     def hear(self, news: Summary | None, now: float) -> bool:
+        """Take in a summary, and return whether it was well-formed and newer than the last."""
         if news is None or (self.summary is not None and news.version <= self.summary.version):
             return False
         ranks = summary.unpack(news.packed, self.ranks)
@@ -31,37 +32,31 @@ class Peer:
         self.written_at = news.sent + self._offset
         return True
 
-    @property
-    def has_ended(self) -> bool:
-        """Its last word stays true, so its silence means nothing."""
-        return bool(self.ranks) and all(map(has_ended, self.ranks))
-
-    def add_to(self, job: view.Job, silence: float, patience: float, problem: str = "") -> None:
+    def add_to(self, job: view.Job, silence: float, timeout: float, problem: str = "") -> None:
+        """Add the host's ranks to `job`; as unreachable, if `silence` is over `timeout` seconds."""
         if self.summary is None:
             return
         job.interrupted |= self.summary.interrupted
-        ended = [rank for rank in self.ranks if has_ended(rank)]
+        ended = [rank for rank in self.ranks if has_final_state(rank)]
         for rank in ended:
             rank.now, ending = max(rank.now, self.written_at + silence), rank.status.exit
-            if ending and rank.death is None and silence > patience:  # the store went with it
-                rank.process, rank.death = (
-                    view.GONE,
-                    view.Death(ending.at, status=ending.status or 0),
-                )
-        running = [rank for rank in self.ranks if not has_ended(rank)]
-        if running and silence > patience:
+            if ending and rank.death is None and silence > timeout:  # the store went with it
+                rank.process = view.GONE
+                rank.death = view.Death(ending.at, status=ending.status or 0)
+        running = [rank for rank in self.ranks if not has_final_state(rank)]
+        if running and silence > timeout:
             job.ranks += ended
             job.silent.append(view.Silence(running, silence, problem))
             return
         job.ranks += self.ranks
-        job.starting.update(
-            (int(n), site) for n, site in self.summary.starting.items() if n.isdigit()
-        )
+        starting = self.summary.starting
+        job.starting.update((int(n), site) for n, site in starting.items() if n.isdigit())
         if running:
             job.heard_at = min(job.heard_at, self.written_at)
 
 
-def has_ended(rank: view.Rank) -> bool:
+def has_final_state(rank: view.Rank) -> bool:
+    """Return whether the rank has no more to report, so that its host's silence means nothing."""
     status = rank.status
     has_left = status.leaving or status.exit or status.phase == facts.CLOSED
     return bool(rank.process == view.GONE or has_left or status.off)

@@ -11,23 +11,12 @@ from dataclasses import dataclass
 from typing import Sequence
 
 from ddpguard._diagnose import wording
-from ddpguard._model.errors import RunFolderError
-from ddpguard._model.finding import ERROR
-from ddpguard._model.finding import Finding
-from ddpguard._model import clocks
-from ddpguard._record import deaths
-from ddpguard._record import events
-from ddpguard._model import facts
-from ddpguard._record import folders
-from ddpguard._record import layout
-from ddpguard._record import live
 from ddpguard._linux import processes
-from ddpguard._record import traces
-from ddpguard._model import view
-from ddpguard._record.reader import RECENT_CALLS
-from ddpguard._record.reader import RecordReader
-from ddpguard._record.reader import check_sizes
-from ddpguard._record.reader import record_prefixes
+from ddpguard._model import clocks, facts, view
+from ddpguard._model.errors import RunFolderError
+from ddpguard._model.finding import ERROR, Finding
+from ddpguard._record import deaths, events, folders, layout, live, traces
+from ddpguard._record.reader import RECENT_CALLS, RecordReader, check_sizes, record_prefixes
 
 UNREACHABLE = "node-unreachable"
 _CALLS_TO_DRAW_FROM = 1 << 16  # of all ranks together
@@ -36,20 +25,20 @@ _HEARD_WITHIN = 60.0  # allows for a shared file system's delay, and for clocks 
 
 @dataclass
 class Attempt:
-    """One host's folder, or those of all the hosts together."""
+    """Holds the ranks and events read from one host's folder, or from those of all hosts."""
 
     ranks: list[view.Rank]
     history: list[events.Event]
-    description: folders.Attempt
+    description: folders.AttemptDescription
 
     @property
     def name(self) -> str:
-        """The same on all hosts that got in touch."""
+        """Return the name that the hosts agreed on; it is empty if they never got in touch."""
         return next((event.job for event in self.history if event.job), "")
 
     @property
     def findings(self) -> list[Finding]:
-        """Those that the monitors gave at the time, and have not withdrawn."""
+        """Return the findings that the monitors gave at the time, and have not withdrawn."""
         found: list[Finding] = []
         for event in self.history:
             if event.kind == events.FINDING and event.finding:
@@ -73,21 +62,23 @@ class Attempt:
 
 
 def find(paths: Sequence[str]) -> list[str]:
-    """The run folders that the user means."""
+    """Return the run folders that the user means by these paths, or by giving none."""
     named: Sequence[str | None] = paths or [os.environ.get("DDPGUARD_DIR") or None]
     found = [run for path in named for run in folders.find_runs(path)]
     return list({os.path.realpath(folder): folder for folder in found}.values())
 
 
 def read(runs: list[list[str]], notes: list[str], is_shallow: bool = False) -> list[Attempt]:
-    """`runs` holds the attempt folders of each run folder. Unreadable records go into `notes`.
+    """Read the attempts, given the attempt folders of each run folder, and join the hosts'.
 
-    A glance has only the latest calls.
+    Unreadable records are named in `notes`. With `is_shallow`, only the latest calls are read.
     """
     records = sum(len(_prefixes(path)) for run in runs for path in run)
     share = max(RECENT_CALLS, _CALLS_TO_DRAW_FROM // max(1, records))
 
-    def read_from(path: str, description: folders.Attempt, problems: list[str]) -> Attempt:
+    def read_from(
+        path: str, description: folders.AttemptDescription, problems: list[str]
+    ) -> Attempt:
         attempt = Attempt([], events.EventReader(path).new_events(), description)
         ends = {event.pid: event for event in attempt.history if event.kind == events.ENDED}
         # Without a verdict on record, one has to be sought in every call.
@@ -100,7 +91,7 @@ def read(runs: list[list[str]], notes: list[str], is_shallow: bool = False) -> l
         return attempt
 
     def read_one(path: str) -> Attempt:
-        description = folders.read_attempt(path) or folders.Attempt(layout.FORMAT, "")
+        description = folders.read_attempt(path) or folders.AttemptDescription(layout.FORMAT, "")
         original = live.original_of(description)
         if original is not None:  # it is up to date, also if the monitor was killed
             attempt = read_from(original, description, [])
@@ -124,27 +115,27 @@ def _prefixes(attempt: str) -> list[str]:
 
 
 def _read_rank(
-    prefix: str, attempt: folders.Attempt, ends: dict[int, events.Event], depth: int
+    prefix: str, attempt: folders.AttemptDescription, ends: dict[int, events.Event], depth: int
 ) -> view.Rank:
     with contextlib.closing(RecordReader(prefix)) as reader:
-        process, beat_at = reader.identity.process, reader.heartbeat_data().wall_clock
+        process, heartbeat_at = reader.identity.process, reader.heartbeat_data().wall_clock
         is_local = dataclasses.replace(attempt, host=reader.identity.host).is_local
         end = ends.get(process.pid)
         is_alive = is_local and end is None and processes.is_alive(process)
         rank = reader.read(time.monotonic() if is_alive else None, depth)
-    is_heard = not is_local and end is None and abs(time.time() - beat_at) < _HEARD_WITHIN
+    is_heard = not is_local and end is None and abs(time.time() - heartbeat_at) < _HEARD_WITHIN
     if is_alive:
         rank.process = view.STOPPED if processes.is_stopped(process) else view.RUNNING
-        _add_dumped_stack(rank, prefix + layout.DUMP_SUFFIX, beat_at)
+        _add_dumped_stack(rank, prefix + layout.DUMP_SUFFIX, heartbeat_at)
     elif not (is_heard and rank.status.exit is None):
-        # Paths in a record are the writer's word, so no source is read through them.
+        # Paths in a record cannot be trusted, so no source is read through them.
         deaths.mark_gone(rank, prefix, end, with_source=False)
     return rank
 
 
-def _add_dumped_stack(rank: view.Rank, dump: str, beat_at: float) -> None:
-    """A rank that holds the GIL posts no stacks, but the monitor has had one written."""
-    if (traces.written_at(dump) or 0.0) > beat_at:
+def _add_dumped_stack(rank: view.Rank, dump: str, heartbeat_at: float) -> None:
+    """Use the stack that the monitor had dumped, since a rank holding the GIL publishes none."""
+    if (traces.written_at(dump) or 0.0) > heartbeat_at:
         site = traces.site(traces.read(dump), with_source=False)
         if site is not None:
             rank.stacks = facts.Stacks(rank.now, (facts.Thread("MainThread", site),))
@@ -156,7 +147,7 @@ def _completed(ranks: list[view.Rank]) -> dict[tuple[str, int], float]:
 
 
 def _join(whole: Attempt, parts: list[Attempt]) -> None:
-    """Aligns hosts by the calls that both completed, since their clocks have nothing in common."""
+    """Add other hosts' parts to `whole`, aligning their clocks by calls that both completed."""
     theirs = _completed(whole.ranks) if parts else {}
     for part in parts:
         if whole.ranks and part.ranks:
@@ -171,7 +162,7 @@ def _join(whole: Attempt, parts: list[Attempt]) -> None:
 
 
 def _merge(runs: list[list[Attempt]]) -> list[Attempt]:
-    """Hosts that never got in touch have no name in common; then their last attempts are paired."""
+    """Join the hosts' attempts by name. If they share no name, pair each host's last attempt."""
     names = collections.Counter(attempt.name for run in runs for attempt in run)
     are_named = all(run[-1].name and names[run[-1].name] > 1 for run in runs)
     parts: dict[object, list[Attempt]] = {}

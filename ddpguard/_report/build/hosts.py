@@ -1,4 +1,4 @@
-"""The names of the hosts that a run speaks of."""
+"""Collects the host names that a run mentions, so that they can be anonymised."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Iterator
 from ddpguard._report.build.run import Run
 
 _NAME = r"[\w.-]*\w"
-# A verdict from another host names hosts that have no record here, in these words.
+# A stored finding has no field for hosts, and may name some that have no record here.
 _IN_A_VERDICT = [
     re.compile(rf"heard from ({_NAME}(?:, {_NAME})*)(?: and \d+ more)? \(rank"),
     re.compile(rf"\bprocess \d+ on ({_NAME})"),
@@ -19,7 +19,7 @@ _IN_A_LIST = re.compile(rf" on ({_NAME})")
 
 
 def names(run: Run) -> list[str]:
-    """Those of the ranks first, in their order."""
+    """Return each host name once, beginning with the ranks' own hosts in rank order."""
     return list(dict.fromkeys(filter(None, _names(run))))
 
 

@@ -1,22 +1,16 @@
-"""The last calls of each class of ranks, lined up at the point where the ranks part."""
+"""Lines up the last calls of each class of ranks at the point where the ranks part."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from ddpguard._diagnose import wording
-from ddpguard._report.render import picture
-from ddpguard._report.render.picture import Cell
-from ddpguard._report.render.picture import Lane
-from ddpguard._report.render.picture import Lanes
-from ddpguard._model.ranks import name_ranks
 from ddpguard._model import view
+from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Call
-from ddpguard._report.build.scene import Scene
-from ddpguard._report.build.scene import Spot
-from ddpguard._report.build.scene import call_name
-from ddpguard._report.build.scene import innermost
-from ddpguard._report.build.scene import numbers
+from ddpguard._report.build.scene import Scene, Spot, call_name, innermost, numbers
+from ddpguard._report.render import picture
+from ddpguard._report.render.picture import Cell, Lane, Lanes
 
 _MOST_LANES, _CALLS_BEFORE = 10, 4
 _STATES = {
@@ -47,7 +41,7 @@ def lanes(scene: Scene) -> Lanes:
         calls = (call and _call_likeness(call, twins) for call in window.calls)
         return (*calls, None if window.focus else (spot.phase, wording.line_key(spot.site)))
 
-    classes, rest = scene.fold(likeness, _MOST_LANES)
+    classes, rest = scene.group_alike(likeness, _MOST_LANES)
     shown = [_lane(alike, [windows[spot] for spot in alike]) for alike in classes]
     while all(lane.before and lane.before[0] is None for lane in shown):
         for lane in shown:
@@ -60,7 +54,7 @@ def lanes(scene: Scene) -> Lanes:
 
 
 def _windows(scene: Scene) -> dict[Spot, _Window]:
-    """The focus is a rank's part in the disagreement, or else its first call where some wait."""
+    """Return each rank's calls around its part in the mismatch, or else around the first wait."""
     disputed = scene.disagreement.entries if scene.disagreement else []
     parts = {rank.rank: call for rank, call in disputed}
     waits = [spot.wait for spot in scene.spots.values() if spot.wait]
@@ -84,7 +78,7 @@ def _windows(scene: Scene) -> dict[Spot, _Window]:
 
 
 def _twin_groups(scene: Scene) -> dict[str, int]:
-    """Numbers the groups that have the same members, which their size cannot tell apart."""
+    """Number the groups that have the same members, which their size cannot tell apart."""
     channels = {c.channel.key: c.channel for spot in scene.spots.values() for c in spot.rank.calls}
     twins = {}
     for same in wording.grouped(channels.values(), lambda channel: channel.ranks).values():
@@ -94,7 +88,7 @@ def _twin_groups(scene: Scene) -> dict[str, int]:
 
 
 def _call_likeness(call: Call, twins: dict[str, int]) -> tuple[object, ...]:
-    """Ranks that do the same, each in a group of its own, are alike."""
+    """Return a key that is equal for calls that do the same, each in a group of its own."""
     channel = call.channel
     source, target = channel.source, channel.target
     distance = None if source is None or target is None else target - source

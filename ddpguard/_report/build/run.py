@@ -1,4 +1,4 @@
-"""A run's findings: those given at the time, or else those that its records prove."""
+"""Loads a run with its findings: those given at the time, or else those that its records prove."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def latest(whole: list[Attempt]) -> Attempt:
 
 
 def distinct(findings: list[Finding]) -> list[Finding]:
-    """Each fault once, the errors first."""
+    """Return one finding for each fault, the errors first."""
     alike = wording.grouped(findings, lambda f: (f.code, tuple(f.culprit_ranks), f.severity))
     failed = {key[:2] for key in alike if key[2] == ERROR}
     kept = [same[0] for key, same in alike.items() if key[2] == ERROR or key[:2] not in failed]
@@ -99,7 +99,8 @@ def _findings(attempt: Attempt) -> list[Finding]:
                 endings.signal_of(rank) == "SIGTERM" for rank in culprits
             )
             is_effect = was_cut_off and (not is_cause or was_ended)
-            if verdict.is_final and not is_effect and (verdict.is_error or finding.code not in said):
+            is_new = verdict.is_error or finding.code not in said
+            if verdict.is_final and not is_effect and is_new:
                 findings.append(finding)
                 said.add(finding.code)
                 causes += [finding] if verdict.is_error else []

@@ -1,4 +1,4 @@
-"""One attempt as all parts of the picture see it: where each rank is, and who matters most."""
+"""Works out what all parts of a report need: where each rank is, and which ranks matter most."""
 
 from __future__ import annotations
 
@@ -6,23 +6,17 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Callable, Hashable, Iterable, Sequence
 
-from ddpguard._diagnose.analysis import disagreements
-from ddpguard._diagnose.analysis import endings
-from ddpguard._diagnose.rules import dead_ranks
 from ddpguard._diagnose import wording
-from ddpguard._diagnose.analysis.waits import Wait
-from ddpguard._diagnose.analysis.waits import Waits
+from ddpguard._diagnose.analysis import disagreements, endings
+from ddpguard._diagnose.analysis.waits import Wait, Waits
+from ddpguard._diagnose.rules import dead_ranks
+from ddpguard._model import facts, view
+from ddpguard._model.facts import CallSite, Frame
 from ddpguard._model.finding import Finding
-from ddpguard._report.render.report import summarise
-from ddpguard._outputs.text import short_path
 from ddpguard._model.ranks import name_ranks
-from ddpguard._model import facts
-from ddpguard._model import view
-from ddpguard._model.facts import Frame
-from ddpguard._model.facts import CallSite
-from ddpguard._model.view import Call
-from ddpguard._model.view import Job
-from ddpguard._model.view import Rank
+from ddpguard._model.view import Call, Job, Rank
+from ddpguard._outputs.text import short_path
+from ddpguard._report.render.report import summarise
 
 _STAGES = {
     facts.STARTING: "before set-up",
@@ -34,7 +28,7 @@ _STAGES = {
 
 @dataclass(eq=False)
 class Spot:
-    """Where one rank is, or was at its end."""
+    """Says where one rank is, or was when it ended."""
 
     rank: Rank
     is_culprit: bool
@@ -58,8 +52,9 @@ class Spot:
 
 
 class Scene:
+    """Describes one attempt. The first finding names the culprits; `folder` shortens paths."""
+
     def __init__(self, job: Job, findings: Sequence[Finding] = (), folder: str = "") -> None:
-        """The first of `findings` names the culprits. Paths inside `folder` are shortened."""
         self.job, self.folder = job, folder or "/"
         self.finding = findings[0] if findings else None
         self.waits = Waits(job)
@@ -79,7 +74,7 @@ class Scene:
 
     @functools.cached_property
     def awaited(self) -> set[int]:
-        """Ranks that others wait for, and that do not wait themselves."""
+        """Return the ranks that others wait for, and that do not wait themselves."""
         collectives = {spot.wait.collective for spot in self.spots.values() if spot.wait}
         absent = set().union(*(collective.absent for collective in collectives))
         return {number for number in absent if self.spots[number].wait is None}
@@ -95,10 +90,10 @@ class Scene:
         frame = innermost(site)
         return f"{self.path(frame.file)}:{frame.line}" if frame else ""
 
-    def fold(
+    def group_alike(
         self, key: Callable[[Spot], Hashable], most: int, among: Iterable[Spot] | None = None
     ) -> tuple[list[list[Spot]], str]:
-        """Up to `most` classes of alike ranks, the suspects first; and words for the others."""
+        """Return up to `most` classes of alike ranks, suspects first, and a line about the rest."""
         spots = self.spots.values() if among is None else among
         classes = list(wording.grouped(spots, lambda spot: (spot.is_culprit, key(spot))).values())
         classes.sort(key=self._innocence)
@@ -107,19 +102,11 @@ class Scene:
         # The crowd shows what is normal, and the smallest classes what is not.
         crowd = max(reversed(classes), key=len)
         odd = [alike for alike in classes if alike is not crowd]
-        odd.sort(
-            key=lambda alike: (
-                self._innocence(alike),
-                self._cited.isdisjoint(numbers(alike)),
-                len(alike),
-            )
-        )
+        odd.sort(key=lambda a: (self._innocence(a), self._cited.isdisjoint(numbers(a)), len(a)))
         rest = odd[most - 1 :]
         names = name_ranks(spot.number for alike in rest for spot in alike)
-        return [
-            *odd[: most - 1],
-            crowd,
-        ], f"Not shown: {names}, of {counted(len(rest), 'more kind')}."
+        left_out = f"Not shown: {names}, of {counted(len(rest), 'more kind')}."
+        return [*odd[: most - 1], crowd], left_out
 
     def _innocence(self, alike: list[Spot]) -> tuple[bool, bool]:
         return not alike[0].is_culprit, self.awaited.isdisjoint(numbers(alike))
@@ -134,7 +121,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def innermost(site: CallSite) -> Frame | None:
-    """The user's line, if there is one."""
+    """Return the user's innermost frame, or else the innermost of all."""
     return next(iter(wording.user_frames(site) or site.frames), None)
 
 
@@ -153,6 +140,7 @@ def seconds_of(wait: Wait) -> float:
 
 
 def _holding(rank: Rank, waits: list[Wait], failed: Wait | None) -> Wait | None:
+    """Return the wait that holds the rank up, or the one in which it failed."""
     ending = rank.status.exit
     if ending is not None and not ending.on_signal and not endings.has_failed(rank):
         return None  # a rank that is leaving no longer reports what completes
@@ -181,7 +169,7 @@ def _site(rank: Rank, wait: Wait | None) -> CallSite:
 
 
 def _with_source(site: CallSite, cited: dict[tuple[str, int], str]) -> CallSite:
-    """A trace from a signal handler has no source text, but a verdict may quote its lines."""
+    """Fill in source text from the lines that findings quote. A signal's trace has none."""
     if all(frame.text or not frame.user for frame in site.frames):
         return site
     frames = (replace(f, text=f.text or cited.get((f.file, f.line), "")) for f in site.frames)
