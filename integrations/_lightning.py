@@ -7,8 +7,7 @@ import weakref
 from types import FrameType, ModuleType
 from typing import Any
 
-from ddpguard._capture.core import callsites, labels
-from ddpguard._capture.core import progress
+from ddpguard._capture.core import callsites, labels, progress
 from ddpguard._capture.core.failsafe import Check
 from ddpguard._capture.core.patching import before, patch
 from ddpguard._model.facts import Frame, FrameworkLabel, LoopEnd

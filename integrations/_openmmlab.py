@@ -5,8 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from ddpguard._capture.core import labels
-from ddpguard._capture.core import progress
+from ddpguard._capture.core import labels, progress
 from ddpguard._capture.core.failsafe import Check
 from ddpguard._capture.core.patching import before, patch
 

@@ -105,7 +105,9 @@ class Heartbeat:
         stacks, writer = threads.stacks(), self._recorder.writer
         self._stacks_at = stacks.at
         if not writer.publish(layout.STACKS_AREA, stacks):
-            writer.publish(layout.STACKS_AREA, dataclasses.replace(stacks, threads=stacks.threads[:1]))
+            writer.publish(
+                layout.STACKS_AREA, dataclasses.replace(stacks, threads=stacks.threads[:1])
+            )
 
     def _beat(self) -> None:
         with self._beating:

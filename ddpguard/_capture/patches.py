@@ -52,9 +52,14 @@ PATCHES = (
     Patch(_C10D, "set_timeout", _SET_TIMEOUT, optional=True, everywhere=True),
     Patch(_GROUP, "set_timeout", _SET_TIMEOUT, optional=True),
     # Calls
-    *(Patch(_GROUP, name, wrap, optional=name != "allreduce") for name, wrap in process_group.GROUP_WRAPPERS.items()),
+    *(
+        Patch(_GROUP, name, wrap, optional=name != "allreduce")
+        for name, wrap in process_group.GROUP_WRAPPERS.items()
+    ),
     *(Patch(_WORK, name, wrap) for name, wrap in process_group.WORK_WRAPPERS.items()),
-    Patch(_C10D, "_time_estimator", process_group.wrap_time_estimator, optional=True, everywhere=True),
+    Patch(
+        _C10D, "_time_estimator", process_group.wrap_time_estimator, optional=True, everywhere=True
+    ),
     # DDP
     Patch("torch.distributed", "_broadcast_coalesced", ddp.wrap_broadcast),
     Patch("torch.distributed", "_verify_params_across_processes", ddp.wrap_verification),
@@ -79,7 +84,12 @@ PATCHES = (
 )
 GPU_PATCHES = (
     Patch("torch.cuda", "set_device", devices.placing("set_device", 0)),
-    Patch("torch.accelerator", "set_device_index", devices.placing("set_device_index", 0), optional=True),
+    Patch(
+        "torch.accelerator",
+        "set_device_index",
+        devices.placing("set_device_index", 0),
+        optional=True,
+    ),
     Patch(_MODULE, "cuda", devices.placing(".cuda()", 1)),
     Patch(_MODULE, "to", devices.placing(".to()", 1)),
     Patch("os:_Environ", "__setitem__", before(devices.before_environment_write)),

@@ -76,7 +76,9 @@ def begin(
         if not group.checked_device and index >= 0 and cursor.channel.backend == "nccl":
             group.checked_device = True
             events.device_used.emit(events.DeviceUse(index, "an NCCL call", group.name))
-    handle = recorder.begin(cursor, encoded, site or site_of(recorder, frame), stream, flags, id(frame))
+    handle = recorder.begin(
+        cursor, encoded, site or site_of(recorder, frame), stream, flags, id(frame)
+    )
     handle.device, handle.stream = index, stream
     if recorder.spans is not None:
         queues.start_timing(handle)
@@ -93,7 +95,9 @@ def timeout_flags(arguments: Iterable[object], is_zero_a_limit: bool = False) ->
 
 
 @CALLS
-def begin_wait(handles: Sequence[CallHandle], frame: FrameType, arguments: Sequence[object] = ()) -> None:
+def begin_wait(
+    handles: Sequence[CallHandle], frame: FrameType, arguments: Sequence[object] = ()
+) -> None:
     """Record that `frame`, a wrapper's, is about to wait for these calls with these arguments."""
     thread, flags = threading.get_ident(), timeout_flags(arguments) if arguments else 0
     for handle in handles:

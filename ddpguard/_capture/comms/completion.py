@@ -25,7 +25,9 @@ _COMMUNICATION_FAILED = re.compile(r"NCCL (error|communicator)|socket|connection
 
 
 @CALLS
-def mark_returned(handles: Sequence[CallHandle], work: Work | None = None, started: Event | None = None) -> None:
+def mark_returned(
+    handles: Sequence[CallHandle], work: Work | None = None, started: Event | None = None
+) -> None:
     """Record that the host has stopped waiting for these calls."""
     device, channel = handles[0].device, handles[0].cursor.channel
     if device >= 0:
@@ -42,7 +44,9 @@ def mark_returned(handles: Sequence[CallHandle], work: Work | None = None, start
 
 
 @CALLS
-def _verdict_on_failure(handles: Sequence[CallHandle], error: Exception, issuing: bool) -> Finding | None:
+def _verdict_on_failure(
+    handles: Sequence[CallHandle], error: Exception, issuing: bool
+) -> Finding | None:
     if issuing and _is_refusal(error):
         for handle in reversed(handles):
             handle.withdraw()
@@ -90,7 +94,13 @@ def fail(handles: Sequence[CallHandle], error: BaseException, issuing: bool = Fa
 
 
 @skipped_by_warnings
-def call_blocking(handle: CallHandle | None, original: Function, args: Args, kwargs: Kwargs, may_refuse: bool = False) -> Any:
+def call_blocking(
+    handle: CallHandle | None,
+    original: Function,
+    args: Args,
+    kwargs: Kwargs,
+    may_refuse: bool = False,
+) -> Any:
     """Call a function that communicates and waits inside torch.
 
     With `may_refuse`, a RuntimeError may also mean that torch turned down the arguments.

@@ -50,7 +50,9 @@ def _state_of(reducer: Reducer, ddp: DistributedDataParallel | None = None) -> D
     return state
 
 
-def begin(state: DdpState, encoded: Encoded, frame: FrameType, site: int = 0, stream: int = 0) -> CallHandle | None:
+def begin(
+    state: DdpState, encoded: Encoded, frame: FrameType, site: int = 0, stream: int = 0
+) -> CallHandle | None:
     return calls.begin(state.group, state.cursor, encoded, state.device, frame, 0, site, stream)
 
 
@@ -91,11 +93,19 @@ def _before_construction(arguments: Kwargs) -> facts.Model | None:
     if not state or not cursor:
         return None
     if device.type == "cuda" and cursor.channel.backend == "nccl":
-        events.device_used.emit(events.DeviceUse(device.index, "DistributedDataParallel", state.name))
+        events.device_used.emit(
+            events.DeviceUse(device.index, "DistributedDataParallel", state.name)
+        )
     if arguments.get("init_sync") is False:  # the script vouches for its models
         return None
     shares_buffers = arguments.get("broadcast_buffers") is not False
-    model = facts.Model(cursor.channel.key, cursor.position, tensors[:_MOST_TENSORS], callsites.here(), shares_buffers)
+    model = facts.Model(
+        cursor.channel.key,
+        cursor.position,
+        tensors[:_MOST_TENSORS],
+        callsites.here(),
+        shares_buffers,
+    )
     state.recorder.writer.note(facts.NotesEntry(model=model), share=0.9)
     return model
 
@@ -130,7 +140,9 @@ def before_comm_hook(ddp: DistributedDataParallel, *_: object, **__: object) -> 
         state.python_hook = True
 
 
-def _begin_on(frame: FrameType, group: ProcessGroup, tensors: Sequence[Tensor], encoded: Encoded) -> CallHandle | None:
+def _begin_on(
+    frame: FrameType, group: ProcessGroup, tensors: Sequence[Tensor], encoded: Encoded
+) -> CallHandle | None:
     state = groups.state_of(guard.recorder, group)
     if state is None or not tensors:
         return None
@@ -139,19 +151,36 @@ def _begin_on(frame: FrameType, group: ProcessGroup, tensors: Sequence[Tensor], 
 
 
 @CALLS
-def _begin_broadcast(frame: FrameType, /, process_group: ProcessGroup, tensors: Sequence[Tensor], buffer_size: int = 0, src: int = 0) -> CallHandle | None:
+def _begin_broadcast(
+    frame: FrameType,
+    /,
+    process_group: ProcessGroup,
+    tensors: Sequence[Tensor],
+    buffer_size: int = 0,
+    src: int = 0,
+) -> CallHandle | None:
     op = view.DDP_STATE if torch_compat.is_syncing_state(frame) else view.DDP_BUFFERS
     elements = sum([tensor.numel() for tensor in tensors])
-    return _begin_on(frame, process_group, tensors, encode(view.Signature(op, "", elements, "", src)))
+    return _begin_on(
+        frame, process_group, tensors, encode(view.Signature(op, "", elements, "", src))
+    )
 
 
 @CALLS
-def _begin_verification(frame: FrameType, /, process_group: ProcessGroup, params: Sequence[Tensor], logger: object = None) -> CallHandle | None:
+def _begin_verification(
+    frame: FrameType,
+    /,
+    process_group: ProcessGroup,
+    params: Sequence[Tensor],
+    logger: object = None,
+) -> CallHandle | None:
     return _begin_on(frame, process_group, params, _VERIFY)
 
 
 @CALLS
-def _begin_reduction(frame: FrameType, reducer: Reducer, ddp: DistributedDataParallel | None = None) -> CallHandle | None:
+def _begin_reduction(
+    frame: FrameType, reducer: Reducer, ddp: DistributedDataParallel | None = None
+) -> CallHandle | None:
     """Record a reduction outside any backward pass: a static graph's first, or a joined rank's."""
     state = _state_of(reducer, ddp)
     if state is None:
@@ -255,7 +284,9 @@ def wrap_rebuild(original: Function) -> Function:
 
 def wrap_delayed_reduction(original: Function) -> Function:
     def reduce(self: Reducer) -> Any:
-        result = completion.call_blocking(_begin_reduction(sys._getframe(), self), original, (self,), {})
+        result = completion.call_blocking(
+            _begin_reduction(sys._getframe(), self), original, (self,), {}
+        )
         state = guard.process.part(DdpStates).get(id(self))
         if state is not None:
             state.ready_times = self.get_backward_stats()

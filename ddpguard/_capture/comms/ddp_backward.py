@@ -65,7 +65,11 @@ class _Pass:
     def _latest_call(self, state: int) -> CallHandle | None:
         """Return the rank's latest call, if this pass made it and it is in this state."""
         latest = self._recorder.latest
-        return latest if latest and latest.index > self._calls_before and latest.state == state else None
+        return (
+            latest
+            if latest and latest.index > self._calls_before and latest.state == state
+            else None
+        )
 
     @property
     def is_waiting(self) -> bool:
@@ -149,7 +153,9 @@ def _was_reached(state: DdpState, times: list[int], version: object) -> bool:
 def _note_unused(state: DdpState, names: list[str]) -> None:
     find_unused = getattr(state.ddp(), "find_unused_parameters", False)
     site, step = callsites.here(), state.recorder.step
-    guard.update(unused=facts.Unused(tuple(names[:_MOST_NAMES]), len(names), step, site, find_unused))
+    guard.update(
+        unused=facts.Unused(tuple(names[:_MOST_NAMES]), len(names), step, site, find_unused)
+    )
 
 
 @CALLS

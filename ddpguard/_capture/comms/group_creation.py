@@ -31,12 +31,22 @@ class BackendThreads:
         self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
-def _begin(recorder: Recorder, channel: facts.Channel, frame: FrameType, call: Encoded = _NEW_GROUP, flags: int = 0) -> CallHandle | None:
+def _begin(
+    recorder: Recorder,
+    channel: facts.Channel,
+    frame: FrameType,
+    call: Encoded = _NEW_GROUP,
+    flags: int = 0,
+) -> CallHandle | None:
     cursor = recorder.cursor(channel)
-    return cursor and recorder.begin(cursor, call, calls.site_of(recorder, frame), 0, flags, id(frame))
+    return cursor and recorder.begin(
+        cursor, call, calls.site_of(recorder, frame), 0, flags, id(frame)
+    )
 
 
-def _channel(name: str, ranks: list[int], limit: timedelta | None, backend: object = "") -> facts.Channel:
+def _channel(
+    name: str, ranks: list[int], limit: timedelta | None, backend: object = ""
+) -> facts.Channel:
     members, timeout = format_ranges(ranks), limit.total_seconds() if limit else None
     channel = facts.Channel(f"{name}|{members}|new", name, members, timeout=timeout)
     is_nccl = str(backend).startswith("nccl")

@@ -23,10 +23,16 @@ _MOST_ADOPTED = 256
 
 class Groups:
     def __init__(self) -> None:
-        self.states: weakref.WeakKeyDictionary[ProcessGroup, GroupState] = weakref.WeakKeyDictionary()
+        self.states: weakref.WeakKeyDictionary[ProcessGroup, GroupState] = (
+            weakref.WeakKeyDictionary()
+        )
         # None stands for a group that also has processes of another job.
-        self.names: weakref.WeakKeyDictionary[ProcessGroup, str | None] = weakref.WeakKeyDictionary()
-        self.asked_timeouts: weakref.WeakKeyDictionary[ProcessGroup, float] = weakref.WeakKeyDictionary()
+        self.names: weakref.WeakKeyDictionary[ProcessGroup, str | None] = (
+            weakref.WeakKeyDictionary()
+        )
+        self.asked_timeouts: weakref.WeakKeyDictionary[ProcessGroup, float] = (
+            weakref.WeakKeyDictionary()
+        )
         self._derived: collections.Counter[tuple[int, ...]] = collections.Counter()
 
     def name_derived(self, group: ProcessGroup) -> None:
@@ -40,7 +46,9 @@ class Groups:
             self._derived[members] += 1
             self.names[group] = f"derived-{self._derived[members]}"
 
-    def name_of(self, group: ProcessGroup, described: torch_compat.GroupInfo, rank: int, size: int) -> str | None:
+    def name_of(
+        self, group: ProcessGroup, described: torch_compat.GroupInfo, rank: int, size: int
+    ) -> str | None:
         """Return None if its members are not all ranks of this job, where this is `rank` of `size`.
 
         RLHF trainers build such a group to send weights to an inference server.
@@ -52,7 +60,9 @@ class Groups:
 
     def read_timeouts(self, group: ProcessGroup, state: GroupState) -> None:
         asked = self.asked_timeouts.get(group)
-        state.set_timeouts({kind: torch_compat.group_timeout(group, kind) or asked for kind in ("cpu", "cuda")})
+        state.set_timeouts(
+            {kind: torch_compat.group_timeout(group, kind) or asked for kind in ("cpu", "cuda")}
+        )
 
 
 def state_of(recorder: Recorder | None, group: ProcessGroup | None) -> GroupState | None:

@@ -41,7 +41,9 @@ class _Works(Dict[int, Tuple[object, Sequence[CallHandle]]]):
 
 
 @CALLS
-def _begin_method(method: signatures.Method, group: ProcessGroup, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
+def _begin_method(
+    method: signatures.Method, group: ProcessGroup, args: Args, kwargs: Kwargs, frame: FrameType
+) -> Any:
     """Return the call's handle and its group's state, None if it is not recorded, or _UNREADABLE."""
     state = None if calls.is_muted() else groups.state_of(guard.recorder, group)
     if state is None:
@@ -80,10 +82,14 @@ def _begin_method(method: signatures.Method, group: ProcessGroup, args: Args, kw
     return handle, state
 
 
-def _operands(method: signatures.Method, state: GroupState, args: Args, kwargs: Kwargs) -> tuple[list[torch.Tensor], torch.device]:
+def _operands(
+    method: signatures.Method, state: GroupState, args: Args, kwargs: Kwargs
+) -> tuple[list[torch.Tensor], torch.device]:
     if method.tensors is not None:
         index = method.tensors
-        tensors = signatures.flatten(args[index] if index < len(args) else kwargs[method.parameters[index]])
+        tensors = signatures.flatten(
+            args[index] if index < len(args) else kwargs[method.parameters[index]]
+        )
         return tensors, tensors[0].device
     device = getattr(args[0] if args else kwargs.get("opts"), "device", None)
     kind = device.type if state.backends and device is not None else "cpu"
@@ -93,7 +99,9 @@ def _operands(method: signatures.Method, state: GroupState, args: Args, kwargs: 
 
 
 @CALLS
-def _issued(handle: CallHandle, state: GroupState, work: Work | None, started: torch.cuda.Event | None) -> None:
+def _issued(
+    handle: CallHandle, state: GroupState, work: Work | None, started: torch.cuda.Event | None
+) -> None:
     channel = handle.cursor.channel
     if state.batch is not None:
         state.batch.append(handle)
@@ -151,7 +159,9 @@ def _before_batch_end(group: ProcessGroup, frame: FrameType) -> list[CallHandle]
 
 
 @CALLS
-def _after_batch_end(handles: list[CallHandle], work: Work | None, started: torch.cuda.Event | None) -> None:
+def _after_batch_end(
+    handles: list[CallHandle], work: Work | None, started: torch.cuda.Event | None
+) -> None:
     for handle in handles:
         handle.mark(view.OPEN)
     if work is None:
@@ -206,11 +216,17 @@ def _after_query(result: object, work: Work, *_: object, **__: object) -> None:
 
 
 GROUP_WRAPPERS: dict[str, Wrap] = {
-    **{name: functools.partial(_wrap_method, method) for name, method in signatures.METHODS.items()},
+    **{
+        name: functools.partial(_wrap_method, method) for name, method in signatures.METHODS.items()
+    },
     "_start_coalescing": after(_after_batch_start),
     "_end_coalescing": _wrap_batch_end,
 }
-WORK_WRAPPERS: dict[str, Wrap] = {"wait": _wrap_wait, "is_completed": after(_after_query), "get_future": after(_after_query)}
+WORK_WRAPPERS: dict[str, Wrap] = {
+    "wait": _wrap_wait,
+    "is_completed": after(_after_query),
+    "get_future": after(_after_query),
+}
 
 
 def _patch_work_class(kind: type) -> None:

@@ -48,7 +48,9 @@ class Queues:
         spare = self._spare[device]
         return torch_compat.record_event(device, spare.pop() if spare else None)
 
-    def follow(self, handles: Sequence[CallHandle], work: Work | None = None, started: Event | None = None) -> None:
+    def follow(
+        self, handles: Sequence[CallHandle], work: Work | None = None, started: Event | None = None
+    ) -> None:
         device = handles[0].device
         marker: object
         if device >= 0:

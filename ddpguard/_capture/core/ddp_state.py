@@ -21,7 +21,9 @@ class DdpState:
         parameters = torch_compat.reduced_parameters(ddp) or list(ddp.module.named_parameters())
         self.ddp = weakref.ref(ddp)
         self.names = [name for name, _ in parameters]
-        self.parameters = [torch_compat.parameter_reference(ddp.module, *entry) for entry in parameters]
+        self.parameters = [
+            torch_compat.parameter_reference(ddp.module, *entry) for entry in parameters
+        ]
         self.first_parameter = self.parameters[0]
         self.device = parameters[0][1].device
         self.device_type: str = self.device.type

@@ -32,12 +32,16 @@ class GroupState:
         self._collectives: dict[str, ChannelCursor | None] = {}
         self._messages: dict[tuple[str, int | None, bool, int], ChannelCursor | None] = {}
 
-    def _channel(self, device: str, source: int | None = None, target: int | None = None, tag: int = 0) -> facts.Channel:
+    def _channel(
+        self, device: str, source: int | None = None, target: int | None = None, tag: int = 0
+    ) -> facts.Channel:
         backend = self.backends.get(device, self.backend)
         key = f"{self.name}|{self.rank_ranges}|{backend}"
         key += "" if target is None else f"|{source}>{target}|{tag}"
         is_queued, timeout = backend not in _HOST_BLOCKING, self._timeouts.get(device)
-        return facts.Channel(key, self.name, self.rank_ranges, backend, is_queued, timeout, source, target, tag)
+        return facts.Channel(
+            key, self.name, self.rank_ranges, backend, is_queued, timeout, source, target, tag
+        )
 
     def cursor(self, device: str) -> ChannelCursor | None:
         """Return the cursor of the group's collectives on a type of device."""
@@ -45,7 +49,9 @@ class GroupState:
             self._collectives[device] = self.recorder.cursor(self._channel(device))
         return self._collectives[device]
 
-    def message_cursor(self, device: str, peer: int | None, sends: bool, tag: int) -> ChannelCursor | None:
+    def message_cursor(
+        self, device: str, peer: int | None, sends: bool, tag: int
+    ) -> ChannelCursor | None:
         """Return the cursor of the sends to `peer`, or of the receives from it or from any rank."""
         if "ccl" in self.backends.get(device, self.backend):
             tag = 0  # NCCL and its kin ignore tags

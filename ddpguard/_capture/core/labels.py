@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from types import FrameType
-from typing import Callable, Iterable, Optional, Sequence
+from typing import Callable, Optional, Sequence
 
 from ddpguard._model import facts
-from ddpguard._model.secrets import mask
 from ddpguard._record import frames
 
 Describe = Callable[[FrameType], Optional[facts.FrameworkLabel]]
@@ -40,7 +39,9 @@ def find_describer(stack: Sequence[frames.RawFrame]) -> tuple[int, Describe | No
     """Return the depth and the describer of a named function below the user's innermost line."""
     found: tuple[int, Describe | None] = (-1, None)
     for depth, (file, _, function) in enumerate(stack):
-        matches = [describe for pattern, describe in _describers if pattern.search(f"{file}:{function}")]
+        matches = [
+            describe for pattern, describe in _describers if pattern.search(f"{file}:{function}")
+        ]
         if matches:
             found = depth, matches[0]
         if found[1] in _over_callers or frames.owner(file) == frames.USER:
@@ -63,5 +64,3 @@ def running_hook(stack: Sequence[frames.RawFrame]) -> str:
             return callee
         callee = callee if function.startswith(("wrap", "decorate", "_")) else function
     return ""
-
-

@@ -20,7 +20,9 @@ _VERDICT_TIMEOUT = 8.0
 
 
 class MonitorLink:
-    def __init__(self, folder: str, writer: RecordWriter, status: RankStatus, callbacks: list[Callback]) -> None:
+    def __init__(
+        self, folder: str, writer: RecordWriter, status: RankStatus, callbacks: list[Callback]
+    ) -> None:
         self.launcher = monitor_launch.MonitorLauncher(folder)
         self._folder, self._writer, self._status = folder, writer, status
         self._callbacks = callbacks
@@ -54,7 +56,9 @@ class MonitorLink:
             news, earlier = self._events.new_events(), self._thread
             if news:
                 arguments = earlier, news, self._events.offset
-                self._thread = threading.Thread(None, self._act_on, CALLBACK_THREAD, arguments, daemon=True)
+                self._thread = threading.Thread(
+                    None, self._act_on, CALLBACK_THREAD, arguments, daemon=True
+                )
                 has_findings = any(event.kind == events.FINDING for event in news)
                 if (has_findings and self._callbacks) or (earlier and earlier.is_alive()):
                     _start_or_run(self._thread)
@@ -62,7 +66,9 @@ class MonitorLink:
                     self._thread.run()
             return self._thread
 
-    def _act_on(self, earlier: threading.Thread | None, news: list[events.Event], offset: int) -> None:
+    def _act_on(
+        self, earlier: threading.Thread | None, news: list[events.Event], offset: int
+    ) -> None:
         if earlier and earlier.is_alive():
             earlier.join()
         for finding in [e.finding for e in news if e.kind == events.FINDING and e.finding]:

@@ -50,9 +50,22 @@ class ChannelCursor:
 class CallHandle:
     """Changes the state of one recorded call, for as long as the ring holds that call."""
 
-    __slots__ = ("at", "cursor", "device", "digest", "index", "position", "recorder", "started", "stream", "uncertain")
+    __slots__ = (
+        "at",
+        "cursor",
+        "device",
+        "digest",
+        "index",
+        "position",
+        "recorder",
+        "started",
+        "stream",
+        "uncertain",
+    )
 
-    def __init__(self, recorder: Recorder, cursor: ChannelCursor, index: int, digest: int, at: float) -> None:
+    def __init__(
+        self, recorder: Recorder, cursor: ChannelCursor, index: int, digest: int, at: float
+    ) -> None:
         self.recorder, self.cursor = recorder, cursor
         self.index, self.position, self.digest, self.at = index, cursor.position, digest, at
         self.device = -1  # its CUDA device on a queued backend
@@ -75,7 +88,9 @@ class CallHandle:
 
     def clear_flags(self, flags: int) -> None:
         if self.recorder.count - self.index < SLOTS:
-            self.recorder.ring[CALLS_AT + self.index % SLOTS * _CALL_SIZE + layout.FLAGS_OFFSET] &= ~flags
+            self.recorder.ring[
+                CALLS_AT + self.index % SLOTS * _CALL_SIZE + layout.FLAGS_OFFSET
+            ] &= ~flags
 
     def await_in(self, stream: int, state: int, flags: int = 0) -> None:
         """Record that a wait for the call begins now, in this thread or CUDA stream."""
@@ -83,7 +98,9 @@ class CallHandle:
         if recorder.count - self.index < SLOTS:
             start, ring = CALLS_AT + slot * _CALL_SIZE, recorder.ring
             self.at = time.monotonic()
-            ring[start : start + layout.WAIT.size] = layout.WAIT.pack(self.at, recorder.count, stream)
+            ring[start : start + layout.WAIT.size] = layout.WAIT.pack(
+                self.at, recorder.count, stream
+            )
             if flags:
                 ring[start + layout.FLAGS_OFFSET] |= flags
             ring[STATES_AT + slot] = state
@@ -163,7 +180,13 @@ class Recorder:
         self._words[_PENDING] = site << 32 | cursor.number if cursor else 0
 
     def begin(
-        self, cursor: ChannelCursor, encoded: Encoded, site: int, stream: int = 0, flags: int = 0, frame_id: int = 0
+        self,
+        cursor: ChannelCursor,
+        encoded: Encoded,
+        site: int,
+        stream: int = 0,
+        flags: int = 0,
+        frame_id: int = 0,
     ) -> CallHandle:
         """Record a call as blocked, before it is made.
 

@@ -76,7 +76,9 @@ class Guard:
 
     def begin_attempt(self, devices: facts.Devices) -> None:
         old = self.status
-        self.attempt = Attempt(facts.Status(settings=old.settings, devices=devices, unchecked=old.unchecked))
+        self.attempt = Attempt(
+            facts.Status(settings=old.settings, devices=devices, unchecked=old.unchecked)
+        )
 
     def forget_parent(self, devices: facts.Devices) -> None:
         """Start afresh in a forked child, which must not write to its parent's record."""

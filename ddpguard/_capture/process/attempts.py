@@ -12,7 +12,7 @@ from ddpguard._capture.core.state import guard
 from ddpguard._capture.process import launcher, signals
 from ddpguard._linux import processes
 from ddpguard._model import facts
-from ddpguard._record import folders, layout, registry, supervision
+from ddpguard._record import folders, registry, supervision
 from ddpguard._record.writer import RecordWriter
 
 
@@ -26,8 +26,12 @@ def _lineage(supervisor: supervision.Supervisor | None) -> list[str]:
 
 def _create(identity: facts.Identity, key: str) -> None:
     attempt, supervisor = guard.attempt, supervision.current()
-    root, process = (supervisor.root, supervisor.process) if supervisor else (folders.default_root(), None)
-    request = registry.Request(key, identity, _lineage(supervisor), guard.status.settings.dir, root, process)
+    root, process = (
+        (supervisor.root, supervisor.process) if supervisor else (folders.default_root(), None)
+    )
+    request = registry.Request(
+        key, identity, _lineage(supervisor), guard.status.settings.dir, root, process
+    )
     with registry.join(request) as folder:
         writer = attempt.status.writer = RecordWriter(folder, identity)
         attempt.link = MonitorLink(folder, writer, attempt.status, guard.callbacks)

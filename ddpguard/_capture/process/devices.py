@@ -168,7 +168,10 @@ def before_environment_write(environ: Any, name: Any, value: Any = None) -> None
 
 
 def has_unused_change() -> bool:
-    return guard.process.part(_Unconfirmed).change is not None and torch_compat.torch().cuda.is_initialized()
+    return (
+        guard.process.part(_Unconfirmed).change is not None
+        and torch_compat.torch().cuda.is_initialized()
+    )
 
 
 @_DEVICES

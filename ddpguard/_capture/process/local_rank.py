@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from ddpguard._capture.core import callsites
 from ddpguard._capture.core.failsafe import Check
-from ddpguard._capture.core.patching import patch
 from ddpguard._capture.core.state import guard
 from ddpguard._model import facts
 
@@ -20,7 +19,9 @@ _FLAGS = Check("the check of --local_rank")
 
 
 @_FLAGS
-def after_parsing(result: tuple[object, list[str]], parser: ArgumentParser, *_: object, **__: object) -> None:
+def after_parsing(
+    result: tuple[object, list[str]], parser: ArgumentParser, *_: object, **__: object
+) -> None:
     namespace, unknown = result
     if "LOCAL_RANK" not in os.environ:
         return

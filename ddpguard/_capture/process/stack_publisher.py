@@ -6,7 +6,6 @@ import contextlib
 import os
 import threading
 import time
-from typing import Any
 
 from ddpguard._capture.core.failsafe import Check
 from ddpguard._capture.core.state import guard
@@ -82,4 +81,6 @@ def publish_worker() -> None:
     withdraw()
     parent = getattr(multiprocessing.parent_process(), "pid", None) or os.getppid()
     with contextlib.suppress(OSError):
-        guard.process.part(_Running).publisher = _Publisher("DataLoader worker", processes.identify(parent))
+        guard.process.part(_Running).publisher = _Publisher(
+            "DataLoader worker", processes.identify(parent)
+        )

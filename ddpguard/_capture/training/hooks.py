@@ -58,7 +58,9 @@ def on_backward(backward: BackwardPass) -> None:
 
 @checks.MODELS
 def _watch_models(state: TrainingState, backward: BackwardPass) -> None:
-    hiding: ContextManager[None] = modes.Unobserved() if modes.may_be_active() else contextlib.nullcontext()
+    hiding: ContextManager[None] = (
+        modes.Unobserved() if modes.may_be_active() else contextlib.nullcontext()
+    )
     with hiding:
         models = [model for model in state.models.values() if model.before_backward()]
     roots = backward.roots

@@ -36,7 +36,9 @@ class TrackedModel:
         self.step = self.reductions = 0
         self._reads, self._on_change = reads, on_change
         record = Weights(key, ddp_state.group.rank_ranges)
-        self._history = WeightHistory(reads.under(checks.WEIGHTS), record, ddp_state.names, on_change)
+        self._history = WeightHistory(
+            reads.under(checks.WEIGHTS), record, ddp_state.names, on_change
+        )
         self._losses = Losses(reads.under(checks.LOSSES), self._suspect)
         self._history.on_finite = self._losses.forget_before
         self._unowned: dict[str, unowned.Unowned] = {}

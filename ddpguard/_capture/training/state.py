@@ -30,7 +30,9 @@ _PERIOD, _LATER_PERIOD, _LATER = 1.0, 15.0, 30.0
 _WRITES_A_SECOND = 200  # from the whole job, since one monitor reads them all
 _DEVICE_PATIENCE = 2.0
 
-_PUBLISHING = Check("the checking for silent failures", on_fault=lambda: guard.attempt.part(TrainingState).retract())
+_PUBLISHING = Check(
+    "the checking for silent failures", on_fault=lambda: guard.attempt.part(TrainingState).retract()
+)
 _FINISHING = Check("the last look at the weights")
 
 
@@ -95,7 +97,9 @@ class TrainingState:
         self.samplers.after_backward()
 
     @checks.MODELS
-    def after_backward(self, models: list[TrackedModel], roots: object, hiding: ContextManager[None]) -> None:
+    def after_backward(
+        self, models: list[TrackedModel], roots: object, hiding: ContextManager[None]
+    ) -> None:
         with hiding:
             self._assign_optimizers(models)
             for model in models:
@@ -130,7 +134,9 @@ class TrainingState:
         return matches
 
     @checks.UNOWNED
-    def _find_unowned(self, models: list[TrackedModel], matches: list[tuple[Any, list[TrackedModel]]]) -> None:
+    def _find_unowned(
+        self, models: list[TrackedModel], matches: list[tuple[Any, list[TrackedModel]]]
+    ) -> None:
         ddp_states = [*self.models, *guard.process.part(DdpStates).values()]
         spoken_for = {id(p()) for ddp_state in ddp_states for p in ddp_state.parameters}
         for model in models:

@@ -4,21 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ddpguard._model.finding import ERROR
-from ddpguard._model.finding import LATENESS_CODES
-from ddpguard._model.finding import Finding
-from ddpguard._report.render.picture import Overview
-from ddpguard._model.ranks import name_ranks
-from ddpguard._record import events
-from ddpguard._record import folders
 from ddpguard._linux import processes
 from ddpguard._model import view
-from ddpguard._report.build import attempts
-from ddpguard._report.build import pictures
-from ddpguard._report.build import run
-from ddpguard._report.build import stacks
+from ddpguard._model.finding import ERROR, LATENESS_CODES, Finding
+from ddpguard._model.ranks import name_ranks
+from ddpguard._record import events, folders
+from ddpguard._report.build import attempts, pictures, run, stacks
 from ddpguard._report.build.attempts import Attempt
 from ddpguard._report.build.scene import Scene
+from ddpguard._report.render.picture import Overview
 
 _MOST_STACKS = 16
 

@@ -5,22 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Sequence
 
+from ddpguard._diagnose import engine, wording
 from ddpguard._diagnose.analysis import endings
-from ddpguard._diagnose import engine
-from ddpguard._diagnose import wording
-from ddpguard._model.finding import ERROR
-from ddpguard._model.finding import LATENESS_CODES
-from ddpguard._model.finding import PROVEN
-from ddpguard._model.finding import Finding
-from ddpguard._report.render.report import RankSummary
-from ddpguard._report.render.report import Report
-from ddpguard._report.render.report import summarise
-from ddpguard._record import events
-from ddpguard._record import folders
-from ddpguard._report.build import attempts
-from ddpguard._report.build import unchecked
-from ddpguard._report.build.attempts import UNREACHABLE
-from ddpguard._report.build.attempts import Attempt
+from ddpguard._model.finding import ERROR, LATENESS_CODES, PROVEN, Finding
+from ddpguard._record import events, folders
+from ddpguard._report.build import attempts, unchecked
+from ddpguard._report.build.attempts import UNREACHABLE, Attempt
+from ddpguard._report.render.report import RankSummary, Report, summarise
 
 _NOTED = (events.NOTE, events.RECOVERED, events.WITHDRAWN)
 NO_RANKS = "no process of this run is on record as setting up a process group"
