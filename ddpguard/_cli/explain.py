@@ -19,7 +19,7 @@ from ddpguard._explain.clue import ranks_of
 from ddpguard._explain.job import Job, assemble
 from ddpguard._explain.scanner import Scanner
 from ddpguard._explain.source import LogError
-from ddpguard._model.finding import CODES
+from ddpguard._model.codes import CODES, PAGES
 from ddpguard._outputs import text
 from ddpguard._report.render.report import SCHEMA
 
@@ -142,7 +142,7 @@ def main(subjects: Sequence[str], as_json: bool) -> int:
         raise LogError("give either logs or one code")
     elif as_json:
         output = json.dumps(
-            {"schema": SCHEMA, **dataclasses.asdict(manual.PAGES[codes[0]])}, indent=2
+            {"schema": SCHEMA, **dataclasses.asdict(PAGES[codes[0]])}, indent=2
         )
     else:
         output = manual.as_text(codes[0])

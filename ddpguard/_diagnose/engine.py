@@ -27,7 +27,8 @@ from ddpguard._diagnose.rules.silent import assert_same
 from ddpguard._diagnose.rules.silent import rules as silent
 from ddpguard._diagnose.verdict import Verdict, as_warning
 from ddpguard._model import facts, view
-from ddpguard._model.finding import ERROR, LATENESS_CODES, Finding
+from ddpguard._model.codes import LATENESS_CODES
+from ddpguard._model.finding import ERROR, Finding
 from ddpguard._model.view import Job
 
 OnFault = Callable[[str, Exception], None]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Iterable, Sequence
 
+from ddpguard._model.codes import CODES
 from ddpguard._model.finding import ERROR, LIKELY, PROVEN, WARNING, Finding, Location, Stack
 from ddpguard._model.view import Call, Rank
 
@@ -28,7 +29,7 @@ class Verdict:
         return self.finding.severity == ERROR
 
 
-def error(
+def new_finding(
     code: str,
     summary: str,
     culprits: Iterable[int],
@@ -38,6 +39,9 @@ def error(
     stacks: Sequence[Stack] = (),
     proven: bool = True,
 ) -> Finding:
+    """Build a finding without its empty evidence. It is an error unless given to `as_warning`."""
+    if code not in CODES:
+        raise ValueError(f"{code!r} is not a code; add its page to ddpguard/_model/codes/")
     return Finding(
         code,
         ERROR,

@@ -1,1 +1,1 @@
-"""Diagnoses the output of a job that ran without the guard, and holds each code's page."""
+"""Diagnoses the output of a job that ran without the guard, and prints each code's page."""

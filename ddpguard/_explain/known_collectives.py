@@ -1,7 +1,7 @@
 """What the NCCL watchdog, gloo, NCCL and DDP's reducer print once a job runs."""
 
-from ddpguard._explain import advice
 from ddpguard._explain.signature import Role, Signature
+from ddpguard._model import advice
 
 _WORK = (
     r"WorkNCCL\((?:SeqNum=(?P<number>\d{1,15}),\s*)?OpType=(?P<op>\w+),\s*"

@@ -1,7 +1,7 @@
 """What CUDA, NCCL and the DataLoader print about GPUs and memory."""
 
-from ddpguard._explain import advice
 from ddpguard._explain.signature import Role, Signature
+from ddpguard._model import advice
 
 _CUDA_FAILED = (
     r"(?:CUDA error|cuda runtime error \(\d+\)\s*|Cuda failure(?: \d+)?|CUDA_ERROR\w*):?\s*'?$"

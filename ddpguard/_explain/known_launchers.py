@@ -1,8 +1,8 @@
 """What launchers and schedulers print."""
 
-from ddpguard._explain import advice
 from ddpguard._explain.signature import Role, Signature
-from ddpguard._model.finding import CODES
+from ddpguard._model import advice
+from ddpguard._model.codes import CODES
 
 _STATUS = r"(?P<status>-?\d{1,3})\b"
 _WORLD = r"""['"]?\s{0,30}[=:.]{0,60}\s{0,3}['"]?(?P<world>\d{1,6})\b"""

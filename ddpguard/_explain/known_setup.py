@@ -1,7 +1,7 @@
 """What the rendezvous, the store and the backends print while a group is set up."""
 
-from ddpguard._explain import advice
 from ddpguard._explain.signature import Role, Signature
+from ddpguard._model import advice
 
 _IN_ERROR = r"(?:Error|what\(\)):"
 _IN_SETUP = r"rendezvous|init_process_group|tcp_store"

@@ -1,15 +1,13 @@
-"""Each code's page, for a terminal and as docs/codes.md, which this module prints when run."""
+"""Renders a code's page for a terminal. When run, it prints all of them as docs/codes.md."""
 
 from __future__ import annotations
 
 import re
 import textwrap
 
-from ddpguard._explain import pages_running, pages_setup, pages_silent
-from ddpguard._explain.page import Page
+from ddpguard._model.codes import CHAPTERS, PAGES
+from ddpguard._model.codes.page import Page
 
-GROUPS = (*pages_running.GROUPS, *pages_setup.GROUPS, *pages_silent.GROUPS)
-PAGES = {page.code: page for group in GROUPS for page in group.pages}
 _TERMINAL_WIDTH, _DOCS_WIDTH = 80, 100
 _INTRODUCTION = (
     "A code is stable; the words around it may change. A job gets at most one error for each "
@@ -30,15 +28,15 @@ def _fill(text: str, width: int) -> str:
 
 def as_text(code: str) -> str:
     page = PAGES[code]
-    group = next(group for group in GROUPS if page in group.pages)
+    chapter = next(chapter for chapter in CHAPTERS if page in chapter.pages)
     prose = [page.meaning, f"Usual fix: {page.fix}"]
-    background = re.sub(r"\[(.+?)\]\((.+?)\)", r"\1 (docs/\2)", group.introduction)
+    background = re.sub(r"\[(.+?)\]\((.+?)\)", r"\1 (docs/\2)", chapter.introduction)
     parts = [
         code,
         *(_fill(part, _TERMINAL_WIDTH) for part in prose),
         f"Wrong:\n{textwrap.indent(page.wrong, '    ')}",
         f"Right:\n{textwrap.indent(page.right, '    ')}",
-        background and _fill(f"{group.title}: {background}", _TERMINAL_WIDTH),
+        background and _fill(f"{chapter.title}: {background}", _TERMINAL_WIDTH),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -54,8 +52,8 @@ def _section(page: Page) -> list[str]:
 
 def as_markdown() -> str:
     index = [
-        f"| {group.title} | {', '.join(f'[`{p.code}`](#{p.code})' for p in group.pages)} |"
-        for group in GROUPS
+        f"| {chapter.title} | {', '.join(f'[`{p.code}`](#{p.code})' for p in chapter.pages)} |"
+        for chapter in CHAPTERS
     ]
     parts = [
         "# Codes",
@@ -63,9 +61,9 @@ def as_markdown() -> str:
         _fill(_INTRODUCTION, _DOCS_WIDTH),
         "\n".join(["| Group | Codes |", "|---|---|", *index]),
     ]
-    for group in GROUPS:
-        parts += [f"## {group.title}", _fill(group.introduction, _DOCS_WIDTH)]
-        parts += [part for page in group.pages for part in _section(page)]
+    for chapter in CHAPTERS:
+        parts += [f"## {chapter.title}", _fill(chapter.introduction, _DOCS_WIDTH)]
+        parts += [part for page in chapter.pages for part in _section(page)]
     return "\n\n".join(filter(None, parts))
 
 

@@ -6,52 +6,6 @@ from typing import List
 ERROR, WARNING = "error", "warning"
 PROVEN, LIKELY = "proven", "likely"
 
-# Lateness is never proof, so `strict` leaves these as warnings.
-LATENESS_CODES = frozenset(
-    {
-        "node-unreachable",
-        "rank-frozen",
-        "rank-missing",
-        "rank-stalled",
-        "straggler",
-        "transport-stalled",
-    }
-)
-CODES = LATENESS_CODES | {
-    "backend-unavailable",
-    "collective-crossed",
-    "collective-mismatch",
-    "cuda-before-fork",
-    "deadlock",
-    "device-memory-low",
-    "device-shared",
-    "duplicate-data",
-    "group-mismatch",
-    "group-timeout-shorter",
-    "launch-env-invalid",
-    "local-rank-ignored",
-    "loss-keys-differ",
-    "model-mismatch",
-    "non-finite",
-    "port-in-use",
-    "rank-died",
-    "rank-duplicate",
-    "rank-exited",
-    "rank-raised",
-    "replicas-diverged",
-    "sampler-epoch-stuck",
-    "sampler-mismatch",
-    "shm-too-small",
-    "store-unreachable",
-    "too-few-devices",
-    "uneven-steps",
-    "unused-parameters",
-    "values-differ",
-    "version-mismatch",
-    "visible-devices-changed",
-    "world-size-mismatch",
-}
-
 
 @dataclass
 class Location:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, Callable, Iterable, Mapping, Optional, Tuple
 
 from ddpguard._model.errors import SettingsError
-from ddpguard._model.finding import CODES
 
 PREFIX = "DDPGUARD_"
 _SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600}
@@ -58,6 +57,8 @@ def _one_of(*choices: str) -> Callable[[Any], str]:
 
 
 def _codes(value: Any) -> tuple[str, ...]:
+    from ddpguard._model.codes import CODES  # late, so that `import ddpguard` loads no pages
+
     text = value if isinstance(value, str) else ",".join(value)
     codes = tuple(text.replace(",", " ").split())
     for code in codes:

@@ -7,7 +7,7 @@ from support import logs
 
 from ddpguard._explain.catalogue import SIGNATURES
 from ddpguard._explain.scanner import Scanner
-from ddpguard._model.finding import CODES
+from ddpguard._model.codes import CODES
 
 
 def raised(message, inside="forward"):

@@ -12,8 +12,7 @@ from support.logs import steps, traceback, watchdog
 
 from ddpguard._cli import explain as command
 from ddpguard._cli.main import main
-from ddpguard._explain import manual
-from ddpguard._model.finding import CODES
+from ddpguard._model.codes import CODES, PAGES
 
 ROOT = Path(__file__).parents[2]
 
@@ -102,7 +101,7 @@ def test_a_long_read_shows_progress_only_in_a_terminal(explain, monkeypatch, is_
 @pytest.mark.parametrize("code", sorted(CODES))
 def test_a_codes_page_has_its_meaning_and_both_snippets(capsys, code):
     assert main(["explain", code]) == 0
-    page, output = manual.PAGES[code], " ".join(capsys.readouterr().out.split())
+    page, output = PAGES[code], " ".join(capsys.readouterr().out.split())
     assert page.wrong != page.right
     for part in (page.meaning, page.fix, page.wrong, page.right):
         assert " ".join(part.split()) in output

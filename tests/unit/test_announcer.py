@@ -2,7 +2,7 @@
 
 import pytest
 
-from ddpguard._diagnose.verdict import Verdict, as_warning, error
+from ddpguard._diagnose.verdict import Verdict, as_warning, new_finding
 from ddpguard._monitor.journal import Journal
 from ddpguard._monitor.publisher import Publisher
 from ddpguard._record import events
@@ -10,7 +10,7 @@ from ddpguard._report.build.attempts import Attempt
 
 
 def warning(code, *culprits):
-    return as_warning(error(code, "summary", culprits, [], [], "fix"))
+    return as_warning(new_finding(code, "summary", culprits, [], [], "fix"))
 
 
 def suspicion():
@@ -57,7 +57,7 @@ def test_a_warning_that_proves_untrue_is_withdrawn_in_one_line(publisher, standi
 
 def test_a_job_that_fails_at_once_gets_only_the_error(publisher, standing):
     publisher.announce([suspicion()], 0)
-    publisher.announce([Verdict(error("rank-died", "summary", [1], [], [], "fix"))], 0.5)
+    publisher.announce([Verdict(new_finding("rank-died", "summary", [1], [], [], "fix"))], 0.5)
     publisher.close_suspicion(10, is_over=True)
     assert standing() == [("error", [1])]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis.disagreements import Side
-from ddpguard._diagnose.verdict import error
+from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
 
@@ -46,7 +46,7 @@ def finding_about(
     locations = wording.locate_calls(entry for side in shown for entry in side.entries)
     modules = dict.fromkeys(side.call.site.module for side in shown if side.call.site.module)
     origin = f"the call comes from {wording.listed(list(modules))}" if modules else ""
-    return error(
+    return new_finding(
         code, summary, culprits, locations, [*notes, origin, doubt, _agreement(sides)], fix
     )
 

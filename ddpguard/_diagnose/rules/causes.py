@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Sequence
 
 from ddpguard._diagnose import wording
-from ddpguard._diagnose.verdict import error
+from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model import view
 from ddpguard._model.facts import Raised
 from ddpguard._model.finding import Finding
@@ -36,7 +36,7 @@ def hidden_exception(entries: Entries) -> Finding | None:
     is_exit = raised.kind == "SystemExit"
     what = "tried to exit" if is_exit else f"raised {wording.exception(raised)}"
     thrown = wording.locate_all((r.rank, e.site, wording.exception(e)) for r, _, e in raisers)
-    return error(
+    return new_finding(
         "rank-exited" if is_exit else "rank-raised",
         f"{name_ranks(ranks)} {what}",
         ranks,
@@ -75,7 +75,7 @@ def unused_finding(ranks: Sequence[Rank], waiters: Entries) -> Finding:
             "pass find_unused_parameters=True to DDP; or freeze these parameters before wrapping, "
             "or add 0 times their output to the loss"
         )
-    return error(
+    return new_finding(
         "unused-parameters",
         f"on {name_ranks(numbers)}, the loss of step {unused.step} did not depend on "
         + wording.listed(unused.names, 2, unused.count),

@@ -9,7 +9,7 @@ from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import device_table, endings, recovery
 from ddpguard._diagnose.analysis.waits import Waits
 from ddpguard._diagnose.rules import causes
-from ddpguard._diagnose.verdict import Verdict, as_warning, error
+from ddpguard._diagnose.verdict import Verdict, as_warning, new_finding
 from ddpguard._model import facts, view
 from ddpguard._model.facts import Raised
 from ddpguard._model.finding import Finding, Location
@@ -182,7 +182,7 @@ def raised_finding(waits: Waits, raisers: list[tuple[Rank, Raised]]) -> Finding:
     elif "shared memory" in raised.message or "Bus error" in raised.message:
         fix = "give /dev/shm more room (docker: --shm-size), or use fewer DataLoader workers"
     locations, note = _effects(waits, alike)
-    return error(
+    return new_finding(
         "rank-raised",
         f"{name_ranks(wording.numbers(alike))} raised {wording.exception(raised)}",
         wording.numbers(alike),
@@ -217,7 +217,7 @@ def died_finding(waits: Waits, dead: list[Rank]) -> Finding:
         how = "vanished without a trace, most likely by SIGKILL"
     locations, note = _effects(waits, dead)
     when = "the script itself had finished" if rank.status.exit else _last_step(rank)
-    return error(
+    return new_finding(
         "rank-died",
         f"{name_ranks(numbers)} {how}",
         numbers,

@@ -8,7 +8,7 @@ from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import endings
 from ddpguard._diagnose.analysis.waits import Collective, Wait, Waits
 from ddpguard._diagnose.rules import causes, groups
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
+from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, new_finding
 from ddpguard._model import view
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
@@ -176,11 +176,11 @@ def _explain(waits: Waits, stuck: dict[Wait, list[Wait]]) -> Finding | None:
         makers = wording.numbers(wait.rank for wait in creating)
         absent = name_ranks(creating[0].collective.absent)
         summary = f"{name_ranks(makers)} called `new_group`, and {absent} did not"
-        return error("group-mismatch", summary, culprits, locations, links, groups.FIX)
+        return new_finding("group-mismatch", summary, culprits, locations, links, groups.FIX)
     order = [str(wait.rank.rank) for wait in cycle]
     chain = " -> ".join([*order, order[0]] if len(order) <= 8 else [*order[:6], "...", order[0]])
     summary = f"{name_ranks(wait.rank.rank for wait in involved)} wait for one another: {chain}"
-    return error("deadlock", summary, culprits, locations, links, _fix(entries))
+    return new_finding("deadlock", summary, culprits, locations, links, _fix(entries))
 
 
 def _fix(entries: list[tuple[Rank, view.Call]]) -> str:

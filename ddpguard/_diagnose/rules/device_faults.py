@@ -6,7 +6,7 @@ import re
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import device_table, endings
-from ddpguard._diagnose.verdict import error
+from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model import facts
 from ddpguard._model.finding import Finding
 from ddpguard._model.view import Rank
@@ -41,7 +41,7 @@ def forked_too_late(rank: Rank) -> Finding | None:
     )
     if not has_failed and not (fork.driver_started and rendezvous and rendezvous.backend == "nccl"):
         return None
-    return error(
+    return new_finding(
         "cuda-before-fork",
         "this rank was forked from a process that had already started CUDA, so it cannot use a GPU",
         [rank.rank],
@@ -67,7 +67,7 @@ def late_visibility(rank: Rank) -> Finding | None:
             "now too high"
         )
     raised = endings.fatal_exception(rank)
-    return error(
+    return new_finding(
         "visible-devices-changed",
         f"CUDA_VISIBLE_DEVICES was set to {change.after!r} after it had been read",
         [rank.rank],
@@ -106,7 +106,7 @@ def missing_device(rank: Rank) -> Finding | None:
         if uuids is None
         else f"but sees {len(uuids)} GPU{'' if len(uuids) == 1 else 's'}"
     )
-    return error(
+    return new_finding(
         "too-few-devices",
         f"rank {rank.rank} asked for {wanted} {sees}",
         [rank.rank],
@@ -164,7 +164,7 @@ def local_rank_ignored(rank: Rank) -> Finding | None:
             "torch 2.0 changed the spelling from --local_rank to --local-rank; torchrun "
             "passes neither"
         ]
-        return error(
+        return new_finding(
             "local-rank-ignored", summary, [rank.rank], locations, evidence, LOCAL_RANK_FIX
         )
     note = ignoring_local_rank([rank])
@@ -174,7 +174,7 @@ def local_rank_ignored(rank: Rank) -> Finding | None:
     effect = (
         f"it then raised {wording.exception(raised)}" if raised else "each process trained alone"
     )
-    return error(
+    return new_finding(
         "local-rank-ignored",
         f"the script reads {flag.option}, which this launcher does not pass, and skipped "
         "init_process_group",

@@ -8,7 +8,7 @@ from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import device_table, endings, recovery
 from ddpguard._diagnose.analysis.waits import Waits
 from ddpguard._diagnose.rules import device_faults
-from ddpguard._diagnose.verdict import Verdict, as_warning, error
+from ddpguard._diagnose.verdict import Verdict, as_warning, new_finding
 from ddpguard._model.facts import Placement
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
@@ -65,7 +65,7 @@ def _pending_share(job: Job, rank: Rank) -> Iterator[Verdict]:
         return
     decided = sum(device_table.chosen(other) is not None for other in _neighbours(job, rank))
     if decided < local and rank.since(raised.at) < _NEIGHBOURS_CHOOSE_WITHIN:
-        yield Verdict(error("device-shared", "", [], [], [], ""), is_final=False)
+        yield Verdict(new_finding("device-shared", "", [], [], [], ""), is_final=False)
 
 
 def _shared(job: Job) -> Iterator[Verdict]:
@@ -121,7 +121,7 @@ def _sharing(job: Job, sharers: list[tuple[Rank, Placement]], uuid: str) -> Find
         for rank, last in sharers
         for first in [next(p for p in rank.status.devices.placements if p.ordinal == last.ordinal)]
     )
-    return error(
+    return new_finding(
         code,
         summary,
         numbers,
@@ -161,7 +161,7 @@ def _nearly_full(rank: Rank) -> Finding | None:
         or gpu.used <= _NEARLY_FULL * gpu.total
     ):
         return None
-    return error(
+    return new_finding(
         "device-memory-low",
         f"GPU {gpu.index} of rank {rank.rank} was nearly full before the job used it: "
         f"{wording.size(gpu.used)} of {wording.size(gpu.total)}",
@@ -196,4 +196,4 @@ def _shared_memory(job: Job, ranks: list[Rank]) -> Iterator[Verdict]:
         "docker: --shm-size=8g or --ipc=host; Kubernetes: mount an emptyDir with medium "
         "Memory there"
     )
-    yield as_warning(error("shm-too-small", summary, [], [], [], fix))
+    yield as_warning(new_finding("shm-too-small", summary, [], [], [], fix))

@@ -8,7 +8,7 @@ from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import endings, recovery, shifts
 from ddpguard._diagnose.analysis.waits import Wait, Waits
 from ddpguard._diagnose.rules import causes, dead_ranks, mismatch, uneven
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, error
+from ddpguard._diagnose.verdict import PATIENCE, Verdict, new_finding
 from ddpguard._model import facts, view
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
@@ -92,7 +92,7 @@ def _exited(leavers: list[Rank], waiters: list[Wait]) -> Finding:
             f"{name_ranks(needy)} {wording.verb(needy, 'needs', 'need')} it in "
             f"{wording.name_of(waiters[0].call)}"
         )
-    return error(
+    return new_finding(
         "rank-exited",
         f"{name_ranks(numbers)} {_how(leavers[0])[0]} while {others}",
         numbers,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from ddpguard._diagnose import wording
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
+from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, new_finding
 from ddpguard._model import view
 from ddpguard._model.facts import Group
 from ddpguard._model.finding import Finding
@@ -85,7 +85,7 @@ def _finding(sides: list[list[tuple[Rank, Group]]]) -> Finding:
         f"{name_ranks(numbers)} asked for [{side[0][1].ranks}]"
         for numbers, side in zip(ranks, sides)
     ]
-    return error(
+    return new_finding(
         "group-mismatch",
         f"the same `new_group` call has different members: {wording.listed(parts, 3)}",
         [number for side in (ranks if is_tie else ranks[:-1]) for number in side],
@@ -119,6 +119,6 @@ def timeout_warnings(job: Job) -> Iterator[Verdict]:
                 evidence = ["a new group takes torch's default timeout, not the default group's"]
                 fix = "pass the same `timeout=` to new_group"
                 yield as_warning(
-                    error("group-timeout-shorter", summary, [], locations, evidence, fix)
+                    new_finding("group-timeout-shorter", summary, [], locations, evidence, fix)
                 )
                 return

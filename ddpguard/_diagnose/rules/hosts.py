@@ -9,7 +9,7 @@ from ddpguard._diagnose.analysis import endings, recovery
 from ddpguard._diagnose.analysis.limits import Limits
 from ddpguard._diagnose.analysis.waits import Wait, Waits
 from ddpguard._diagnose.rules import stalls, whereabouts
-from ddpguard._diagnose.verdict import Verdict, error
+from ddpguard._diagnose.verdict import Verdict, new_finding
 from ddpguard._model import view
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
@@ -62,7 +62,7 @@ def _finding(job: Job, waiters: list[Wait]) -> Finding:
     )
     known = wording.grouped(silent, whereabouts.where)
     problem = next((host.problem for host in job.silent if host.problem), "")
-    return error(
+    return new_finding(
         "node-unreachable",
         f"nothing has been heard from {who} for {seconds}",
         wording.numbers(silent),

@@ -10,7 +10,7 @@ from ddpguard._diagnose.analysis import disagreements, shifts
 from ddpguard._diagnose.analysis.disagreements import Disagreement, Side
 from ddpguard._diagnose.analysis.sides import activity, finding_about
 from ddpguard._diagnose.rules import causes, models, uneven
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
+from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, new_finding
 from ddpguard._model import view
 from ddpguard._model.facts import Block
 from ddpguard._model.finding import Finding
@@ -55,7 +55,7 @@ def lost_verdicts(job: Job) -> Iterator[Verdict]:
             summary = f"the members of {group} disagreed on a call that is no longer on record"
             fix = "compare operation, size, dtype, reduce op and root of the calls before these"
             locations = wording.locate_calls(entries)
-            yield as_warning(error("collective-mismatch", summary, [], locations, [], fix))
+            yield as_warning(new_finding("collective-mismatch", summary, [], locations, [], fix))
 
 
 def _is_final(job: Job, disagreement: Disagreement) -> bool:

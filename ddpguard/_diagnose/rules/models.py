@@ -7,7 +7,7 @@ from typing import Iterator
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis.disagreements import Disagreement
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, error
+from ddpguard._diagnose.verdict import PATIENCE, Verdict, new_finding
 from ddpguard._model import view
 from ddpguard._model.facts import Model, TensorInfo
 from ddpguard._model.finding import Finding
@@ -139,7 +139,7 @@ def _finding(sides: list[list[tuple[Rank, Model]]]) -> Finding:
     here, there = name_ranks(ranks[0]), name_ranks(ranks[-1])
     differences = list(_differences(sides[0][0][1], sides[-1][0][1], here, there))
     more = len(differences) - _MOST_DIFFERENCES
-    return error(
+    return new_finding(
         "model-mismatch",
         f"the ranks built different models: {differences[0]}",
         [number for side in (ranks if is_tie else ranks[:-1]) for number in side],

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from ddpguard._diagnose import wording
-from ddpguard._diagnose.verdict import Verdict, as_warning, error
+from ddpguard._diagnose.verdict import Verdict, as_warning, new_finding
 from ddpguard._model import view
 from ddpguard._model.facts import NameSet
 from ddpguard._model.finding import Finding
@@ -70,6 +70,8 @@ def warnings(job: Job) -> Iterator[Verdict]:
             summary = f"at step {step}, {sentences[0]}"
             note = "a framework that averages each value with a call of its own would hang here"
             yield as_warning(
-                error("loss-keys-differ", summary, odd, [], [*sentences[1:], note], name_set.fix)
+                new_finding(
+                    "loss-keys-differ", summary, odd, [], [*sentences[1:], note], name_set.fix
+                )
             )
             return

@@ -9,7 +9,7 @@ from ddpguard._diagnose.analysis import endings, recovery
 from ddpguard._diagnose.analysis.limits import Limits
 from ddpguard._diagnose.analysis.waits import Waits
 from ddpguard._diagnose.rules import device_faults, setup_faults
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
+from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, new_finding
 from ddpguard._linux import sockets
 from ddpguard._model import facts, view
 from ddpguard._model.facts import Rendezvous
@@ -74,7 +74,7 @@ def _world_sizes(job: Job, joined: list[Rank]) -> Iterator[Verdict]:
     parts = [
         f"{side[0].identity.world_size} on {name_ranks(wording.numbers(side))}" for side in sides
     ]
-    finding = error(
+    finding = new_finding(
         "world-size-mismatch",
         f"the ranks disagree on the world size: {wording.listed(parts, 4)}",
         [rank.rank for side in sides[:-1] for rank in side],
@@ -108,7 +108,7 @@ def _duplicates(joined: list[Rank]) -> Iterator[Verdict]:
     free = sorted(
         set(range(min(ranks[0].identity.world_size, 1 << 20))) - set(wording.numbers(joined))
     )
-    finding = error(
+    finding = new_finding(
         "rank-duplicate",
         f"{len(ranks)} processes claim to be rank {ranks[0].rank}",
         [alike[0].rank for alike in twice],
@@ -143,7 +143,7 @@ def _doomed(job: Job, waiting: list[Rank]) -> Iterator[Verdict]:
     )
     if is_client and is_refused and port != served and job.store_is_local:
         yield Verdict(
-            error(
+            new_finding(
                 "store-unreachable",
                 f"nobody serves a store at {setup_faults.endpoint(asked)}",
                 wording.numbers(waiting),
@@ -200,7 +200,7 @@ def _launch_suspicion(waiting: list[Rank]) -> Finding | None:
         )
     else:
         return None
-    return error(
+    return new_finding(
         "launch-env-invalid", summary, wording.numbers(waiting), _at_setup(waiting), [], fix
     )
 
@@ -257,7 +257,7 @@ def _why_late(job: Job, waiting: list[Rank], seconds: float) -> Finding:
         problem = {"refused": "nothing listens at", "silent": "no answer comes from"}.get(
             job.store_problem, "no address is known for"
         )
-        return suspicion or error(
+        return suspicion or new_finding(
             "store-unreachable",
             f"{problem} {address}; {waited}",
             [0] if 0 in missing and job.store_problem == "refused" else [],
@@ -268,7 +268,7 @@ def _why_late(job: Job, waiting: list[Rank], seconds: float) -> Finding:
         )
     if not missing:
         fix = "set GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME to an interface that all ranks reach"
-        return error(
+        return new_finding(
             "transport-stalled",
             f"every rank has arrived, yet {waited}",
             [],
@@ -281,7 +281,7 @@ def _why_late(job: Job, waiting: list[Rank], seconds: float) -> Finding:
     unseen = [number for number in missing if number not in starting]
     local = setup_faults.number(waiting[0].identity.environ.get("LOCAL_WORLD_SIZE")) or size
     culprits = starting if starting and local < size else missing
-    return suspicion or error(
+    return suspicion or new_finding(
         "rank-missing",
         f"{name_ranks(culprits)} of {size} {wording.verb(culprits, 'has', 'have')} not "
         f"arrived; {waited}",
@@ -315,4 +315,4 @@ def version_warnings(job: Job) -> Iterator[Verdict]:
         )
         summary = "the ranks run different versions of torch, CUDA or NCCL"
         fix = "run every rank from the same environment or image"
-        yield as_warning(error("version-mismatch", summary, culprits, [], evidence, fix))
+        yield as_warning(new_finding("version-mismatch", summary, culprits, [], evidence, fix))

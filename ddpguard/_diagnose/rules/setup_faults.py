@@ -6,7 +6,7 @@ import re
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.rules import device_faults
-from ddpguard._diagnose.verdict import error
+from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model.facts import Rendezvous
 from ddpguard._model.finding import Finding
 from ddpguard._model.view import Rank
@@ -58,7 +58,7 @@ def of_rank(rank: Rank) -> Finding | None:
 
 def _finding(rank: Rank, code: str, summary: str, evidence: list[str], fix: str) -> Finding:
     site = rank.status.rendezvous.site if rank.status.rendezvous else None
-    return error(code, summary, [rank.rank], wording.locate([rank.rank], site), evidence, fix)
+    return new_finding(code, summary, [rank.rank], wording.locate([rank.rank], site), evidence, fix)
 
 
 def _spelled(rendezvous: Rendezvous, name: str) -> str:

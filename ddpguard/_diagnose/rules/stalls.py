@@ -10,7 +10,7 @@ from ddpguard._diagnose.analysis import disagreements, endings
 from ddpguard._diagnose.analysis.limits import Limits
 from ddpguard._diagnose.analysis.waits import Collective, Wait, Waits, partners
 from ddpguard._diagnose.rules import dead_ranks, deadlock
-from ddpguard._diagnose.verdict import Verdict, error
+from ddpguard._diagnose.verdict import Verdict, new_finding
 from ddpguard._model import view
 from ddpguard._model.facts import CallSite
 from ddpguard._model.finding import Finding, Location, Stack
@@ -128,7 +128,7 @@ def _explain(waits: Waits, late: list[Rank], passed: list[Wait], seconds: float)
         if _have_disagreed(waits.job, arrived):
             return _out_of_step(arrived, seconds)
         return _transport(arrived, seconds)
-    return error(
+    return new_finding(
         "deadlock",
         f"the ranks seem to wait for one another; {_waiting(waiters, seconds)}",
         [wait.rank.rank for wait in waiters],
@@ -147,7 +147,7 @@ def _have_disagreed(job: Job, waiters: list[Wait]) -> bool:
 
 
 def _out_of_step(waiters: list[Wait], seconds: float) -> Finding:
-    return error(
+    return new_finding(
         "deadlock",
         f"the ranks seem to wait in calls that do not match; {_waiting(waiters, seconds)}",
         [wait.rank.rank for wait in waiters],
@@ -176,7 +176,7 @@ def _wait_locations(waiters: list[Wait]) -> list[Location]:
 def _frozen(frozen: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
     numbers = wording.numbers(frozen)
     process = frozen[0].identity.process
-    return error(
+    return new_finding(
         "rank-frozen",
         f"{name_ranks(numbers)} {wording.verb(numbers, 'is', 'are')} not running at all; "
         + _waiting(waiters, seconds),
@@ -234,7 +234,7 @@ def _stalled(late: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
         if rank.stacks.handling is not None:
             evidence.append(f"{name} is handling {wording.exception(rank.stacks.handling)}")
     where = wording.place(places[0][1])
-    return error(
+    return new_finding(
         "rank-stalled",
         f"{name_ranks(numbers)} {wording.verb(numbers, 'is', 'are')} late, at {where}; "
         + _waiting(waiters, seconds),
@@ -263,7 +263,7 @@ def _unseen(job: Job, waiters: list[Wait], seconds: float) -> Finding:
     unknown -= {wait.rank.rank for wait in waiters}
     starting = sorted(unknown & set(job.starting))
     if starting:
-        return error(
+        return new_finding(
             "rank-missing",
             f"{name_ranks(starting)} did not reach init_process_group yet; "
             f"{_waiting(waiters, seconds)}",
@@ -273,7 +273,7 @@ def _unseen(job: Job, waiters: list[Wait], seconds: float) -> Finding:
             [],
             "find what holds up its start",
         )
-    return error(
+    return new_finding(
         "rank-stalled",
         f"{_waiting(waiters, seconds)}, for a rank that the guard cannot see",
         [],
@@ -306,7 +306,7 @@ def _transport(waiters: list[Wait], seconds: float) -> Finding:
             "try NCCL_P2P_DISABLE=1, and if that helps turn off ACS/IOMMU; between hosts set "
             "NCCL_SOCKET_IFNAME to an interface that all reach; NCCL_DEBUG=INFO shows its choices"
         )
-    return error(
+    return new_finding(
         "transport-stalled",
         f"every member made the same call, yet {_waiting(waiters, seconds)}",
         [],

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ddpguard._model.finding import ERROR
-from ddpguard._model.finding import LATENESS_CODES
+from ddpguard._model.codes import LATENESS_CODES
 from ddpguard._model.finding import Finding
 from ddpguard._report.render.picture import Overview
 from ddpguard._model.ranks import name_ranks

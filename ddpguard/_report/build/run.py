@@ -9,7 +9,7 @@ from ddpguard._diagnose.analysis import endings
 from ddpguard._diagnose import engine
 from ddpguard._diagnose import wording
 from ddpguard._model.finding import ERROR
-from ddpguard._model.finding import LATENESS_CODES
+from ddpguard._model.codes import LATENESS_CODES
 from ddpguard._model.finding import PROVEN
 from ddpguard._model.finding import Finding
 from ddpguard._report.render.report import RankSummary

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import re
 
-from ddpguard._model.finding import CODES, Finding
+from ddpguard._model.codes import CODES
+from ddpguard._model.finding import Finding
 from ddpguard._outputs import text
 from ddpguard._report.render.anonymous import Anonymiser
 from ddpguard._report.render.picture import Activity, Overview

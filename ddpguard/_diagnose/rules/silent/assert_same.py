@@ -6,7 +6,7 @@ from typing import Iterator, Mapping
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.rules.silent import replicas
-from ddpguard._diagnose.verdict import Verdict, error
+from ddpguard._diagnose.verdict import Verdict, new_finding
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.secrets import mask_difference
@@ -67,7 +67,7 @@ def _finding(claims: Mapping[int, AssertedValue]) -> Finding:
     if len(sides) == 1:
         sides = replicas.sides_by({n: claim.history for n, claim in claims.items()})
         summary = f"`{first.name}` differed between ranks in an earlier call, and is equal{when}"
-    return error(
+    return new_finding(
         "values-differ",
         mask_difference(summary),  # a record may hold values that were never masked
         replicas.minority(sides),

@@ -8,7 +8,7 @@ from typing import Hashable, Iterator, Sequence
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import disagreements
 from ddpguard._diagnose.rules.silent import replicas
-from ddpguard._diagnose.verdict import error
+from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model import view
 from ddpguard._model.facts import CallSite
 from ddpguard._model.finding import Finding
@@ -100,7 +100,7 @@ def _finding(calls: dict[int, Call], depth: int, length: int) -> Finding:
         return f"`{what or call.signature.op}` ({wording.place(call.site, caller)})"
 
     step = wording.step_of(odd)
-    return error(
+    return new_finding(
         "collective-crossed",
         f"{name(odd)} on {name_ranks(sides[0])} was paired with {name(usual)} on "
         f"{name_ranks(sides[-1])}{step and f' at {step}'}",

@@ -8,7 +8,7 @@ from typing import Iterator, Sequence
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.rules.silent import replicas
 from ddpguard._diagnose.rules.silent.replicas import Moment, Replicas
-from ddpguard._diagnose.verdict import error
+from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model import view
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks, parse_ranges
@@ -101,7 +101,7 @@ def _duplicate(group: Replicas, alike: list[list[int]], moments: list[Moment]) -
     culprits = [number for side in alike for number in side]
     first, last = (moments[at][culprits[0]].step for at in (0, -1))
     who = "; ".join(map(name_ranks, alike[:4]))
-    return error(
+    return new_finding(
         "duplicate-data",
         f"{who} get the same batches: all {len(moments)} compared, from step {first} to {last}",
         culprits,
@@ -177,7 +177,7 @@ def _mismatches(job: Job, ranks: list[Rank], size: int) -> Iterator[Finding]:
             continue
         named.update(culprits)
         described = [_describe(name, each) for name, each in differences.items()]
-        yield error(
+        yield new_finding(
             "sampler-mismatch",
             f"at step {entries[0][1].step}, the DistributedSampler's {described[0]}",
             culprits,
@@ -233,7 +233,7 @@ def _stuck(job: Job) -> Finding | None:
     if not is_whole or not all(_is_past(rank, epoch) for rank in rest):
         return None
     culprits.update(repeats)
-    return error(
+    return new_finding(
         "sampler-epoch-stuck",
         f"the epoch that began at step {epoch.step} repeats the order of the one before it",
         culprits,

@@ -8,7 +8,7 @@ from typing import Iterator, NamedTuple
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.rules.silent import noise, replicas
 from ddpguard._diagnose.rules.silent.replicas import Moment, Replicas
-from ddpguard._diagnose.verdict import error
+from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model.finding import Finding, Location
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.training import LOADS, WEIGHTS, Sample, unpack_parts
@@ -318,7 +318,7 @@ def _finding(group: Replicas, apart: list[Moment], since: int, cause: _Cause | N
     has_majority = len(culprits) < len(group.ranks)
     who = f"on {name_ranks(culprits)} differ from the others'" if has_majority else None
     when = f"between steps {since} and {step}" if 0 < since < step else f"by step {step}"
-    return error(
+    return new_finding(
         "replicas-diverged",
         f"the weights {who or f'differ between {name_ranks(culprits)}'}; it began {when}",
         culprits,

@@ -7,7 +7,7 @@ from typing import Iterator
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.rules.silent import replicas
 from ddpguard._diagnose.rules.silent.replicas import Replicas
-from ddpguard._diagnose.verdict import error
+from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.training import LOSSES, WEIGHTS, BadLoss, NonFinite
@@ -43,7 +43,7 @@ def _finding(group: Replicas, spoilt: NonFinite, finite_at: int) -> Finding:
     culprits = [r.rank for r, each in zip(seeing.ranks, seeing.weights) if each.spoilt]
     culprits = culprits if len(culprits) < len(seeing.ranks) else []
     if group.lacking(LOSSES):  # the first bad loss may be one that went unseen
-        return error(
+        return new_finding(
             "non-finite",
             f"a NaN or infinity entered the weights between steps {finite_at} and {spoilt.step}",
             culprits,
@@ -60,7 +60,7 @@ def _finding(group: Replicas, spoilt: NonFinite, finite_at: int) -> Finding:
             return _from_forward(fed or origins, len(group.ranks), reached)
     when = f"in step {step - 1}" if origins else f"between steps {finite_at} and {spoilt.step}"
     is_sure = earliest >= spoilt.update
-    return error(
+    return new_finding(
         "non-finite",
         f"a NaN or infinity entered the weights {when}, in the backward pass or the update",
         culprits,
@@ -95,7 +95,7 @@ def _from_forward(origins: dict[int, BadLoss], size: int, reached: str) -> Findi
     else:
         source = source or "the model's inputs were finite, so it arose in the model or the loss"
     spread = "; averaging the gradients spread it to the others" if len(origins) < size else ""
-    return error(
+    return new_finding(
         "non-finite",
         f"{name_ranks(origins)} first produced a NaN or infinity, in the loss of step {bad.step}",
         origins,

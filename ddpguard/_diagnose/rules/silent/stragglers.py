@@ -8,7 +8,7 @@ from typing import Callable, Dict, Iterator
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.rules.silent import replicas
 from ddpguard._diagnose.rules.silent.replicas import Replicas
-from ddpguard._diagnose.verdict import error
+from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.training import StepTiming
@@ -97,7 +97,7 @@ def _finding(group: Replicas, late: set[int], runs: list[Run]) -> Finding:
         )
         fix = "move work that only this rank does off the training thread, or do it less often"
     first, last = runs[0][min(late)], runs[-1][min(late)]
-    return error(
+    return new_finding(
         "straggler",
         f"{name_ranks(late)} {wording.verb(list(late), 'keeps', 'keep')} the others waiting for "
         f"{_milliseconds(delay)} of each {_milliseconds(step)} step: "

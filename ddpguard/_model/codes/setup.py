@@ -1,9 +1,9 @@
-"""The pages of the codes for set-up, devices and frameworks."""
+"""Registers the codes for set-up, devices and frameworks."""
 
-from ddpguard._explain.page import Group, Page
+from ddpguard._model.codes.page import Chapter, Page
 
-GROUPS = (
-    Group(
+CHAPTERS = (
+    Chapter(
         "Set-up",
         "An exception from `init_process_group` becomes a finding only if the process ends of it, "
         "so a script may catch it and try another backend.",
@@ -99,7 +99,7 @@ GROUPS = (
             ),
         ),
     ),
-    Group(
+    Chapter(
         "Devices",
         "GPUs are told apart by UUID, through NVML; CUDA is never started. Without NVML (ROCm, "
         "CPU) only failures are explained, and the finding says what was skipped. "
@@ -167,7 +167,7 @@ GROUPS = (
             ),
         ),
     ),
-    Group(
+    Chapter(
         "Frameworks",
         "",
         (

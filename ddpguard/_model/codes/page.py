@@ -1,4 +1,4 @@
-"""The form of one code's page."""
+"""Defines the entries of the registry of codes."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Page:
+    """Registers one code. `ddpguard explain CODE --json` prints exactly these fields."""
+
     code: str
     meaning: str
     fix: str
@@ -15,8 +17,12 @@ class Page:
     language: str = "python"
 
 
+class LatenessPage(Page):
+    """Registers a code for lateness. That is never proof, so `strict` leaves it a warning."""
+
+
 @dataclass(frozen=True)
-class Group:
+class Chapter:
     title: str
     introduction: str
     pages: tuple[Page, ...]

@@ -1,9 +1,9 @@
-"""The pages of the codes for faults of a running job."""
+"""Registers the codes for faults of a running job."""
 
-from ddpguard._explain.page import Group, Page
+from ddpguard._model.codes.page import Chapter, LatenessPage, Page
 
-GROUPS = (
-    Group(
+CHAPTERS = (
+    Chapter(
         "Ranks that disagree",
         "Under the guard these are proofs, so they are errors at once. The minority is blamed. "
         "With one rank against one, both are shown, unless an `if` on the rank, an exception or a "
@@ -76,7 +76,7 @@ GROUPS = (
             ),
         ),
     ),
-    Group(
+    Chapter(
         "Ranks that end",
         "Connection errors, aborts and SIGTERMs that follow are effects, and are not reported. A "
         "job that you or a scheduler end gets a note of where each rank was, and no finding."
@@ -118,12 +118,12 @@ GROUPS = (
             ),
         ),
     ),
-    Group(
+    Chapter(
         "Lateness",
         "A warning at `warn_after`, a line on recovery, and an error only at `timeout` or when "
         "torch's own timeout ends a rank. `--strict` does not change these.",
         (
-            Page(
+            LatenessPage(
                 "rank-stalled",
                 "Others wait for a rank that is elsewhere. It shows that rank's stack and its "
                 "DataLoader workers'.",
@@ -137,7 +137,7 @@ GROUPS = (
                     "    dist.barrier()"
                 ),
             ),
-            Page(
+            LatenessPage(
                 "rank-frozen",
                 "The awaited process is stopped, or does not answer a signal.",
                 "Resume it; check its host.",
@@ -145,7 +145,7 @@ GROUPS = (
                 right=('kill -CONT "$PID"'),
                 language="sh",
             ),
-            Page(
+            LatenessPage(
                 "transport-stalled",
                 "All ranks made the call, and it does not finish.",
                 "First call: P2P, ACS/IOMMU, interfaces. Later: links and GPUs.",
@@ -156,7 +156,7 @@ GROUPS = (
                 right=("NCCL_SOCKET_IFNAME=eth0 torchrun --nnodes=2 ... train.py"),
                 language="sh",
             ),
-            Page(
+            LatenessPage(
                 "rank-missing",
                 "Ranks have not reached `init_process_group`. Under `run` it shows the line of "
                 "those that started.",
@@ -165,7 +165,7 @@ GROUPS = (
                 right=("torchrun --nproc_per_node=3 train.py"),
                 language="sh",
             ),
-            Page(
+            LatenessPage(
                 "node-unreachable",
                 "A host, or the store, has gone silent while ranks wait for it. It warns after 10 "
                 "s, and is an error also when a call to that host fails.",

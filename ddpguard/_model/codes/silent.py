@@ -1,9 +1,9 @@
-"""The pages of the codes for jobs that finish and are wrong."""
+"""Registers the codes for jobs that finish and are wrong."""
 
-from ddpguard._explain.page import Group, Page
+from ddpguard._model.codes.page import Chapter, LatenessPage, Page
 
-GROUPS = (
-    Group(
+CHAPTERS = (
+    Chapter(
         "Silent failures",
         "The job runs on, and its results are wrong or slow. These are warnings, and errors under "
         "`--strict`; but `straggler` stays a warning, and `values-differ` is always an error. See "
@@ -75,7 +75,7 @@ GROUPS = (
                 ),
                 right=("dist.all_reduce(loss)\ndist.all_reduce(accuracy)"),
             ),
-            Page(
+            LatenessPage(
                 "straggler",
                 "One rank keeps the others waiting. It says by how much, the share of the job's "
                 "time lost, and whether it goes into data loading or compute. A rank that saves a "
