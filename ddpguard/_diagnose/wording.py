@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Callable, Hashable, Iterable, Sequence, TypeVar
+from typing import Iterable, Sequence
 
 from ddpguard._model import view
 from ddpguard._model.facts import Block, CallSite, Channel, Frame, Raised
 from ddpguard._model.finding import Location, Stack
+from ddpguard._model.majority import grouped as grouped
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Call, Rank, Signature
 
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
-
 MOST_SIDES = 6
+NO_MAJORITY = "no side is in the majority, so the records cannot tell which is wrong"
 _MOST_FRAMES = 6
 _DDP_PHASES = {
     view.DDP_GRADIENTS: ("DDP's backward", "gradient all_reduce"),
@@ -27,13 +26,6 @@ _DDP_PHASES = {
 _NAMES_A_RANK = re.compile(
     r"rank|is_main|main_proc|master|primary|(global|process)_zero|chief|leader", re.I
 )
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups: dict[Key, list[Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def numbers(ranks: Iterable[Rank]) -> list[int]:

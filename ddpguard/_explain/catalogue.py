@@ -2,6 +2,7 @@
 
 from ddpguard._explain import known_collectives, known_devices, known_launchers, known_setup
 from ddpguard._explain.signature import Role, Signature
+from ddpguard._model import advice
 
 SIGNATURES = (
     *known_devices.SIGNATURES,
@@ -16,7 +17,7 @@ EXCEPTION = Signature(
     "",
     code="rank-raised",
     summary="{who} raised {exception}",
-    fix="fix this exception; the other ranks cannot go on without this one",
+    fix=advice.FIX_EXCEPTION,
     proves=True,
     blames_speaker=True,
     recoverable=True,

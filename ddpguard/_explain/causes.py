@@ -62,10 +62,7 @@ def _refine_barrier(finding: Finding, clue: Clue) -> None:
         finding.code = "world-size-mismatch"
         finding.summary = f"{joined} processes arrived at the store, but the world size is {world}"
         finding.evidence.append("a restart, or another job on the same port, has this effect too")
-        finding.fix = (
-            "give every rank the same WORLD_SIZE: the number of processes on all hosts together; "
-            "give each job its own MASTER_PORT"
-        )
+        finding.fix = f"{advice.SAME_WORLD_SIZE}; give each job its own MASTER_PORT"
     elif clue.fields["key"] not in ("", "1"):
         finding.code = "group-mismatch"
         finding.summary = f"only {joined} of {world} ranks made a `new_group` call"
@@ -90,9 +87,7 @@ def _refine_device(finding: Finding, job: Job, alike: list[Clue]) -> None:
         is_full = first.name == "context-memory"
         finding.code = "device-memory-low" if is_full else "rank-raised"
         finding.summary = f"{who(alike)} could not start on its GPU"
-        finding.fix = (
-            "see who holds it with `nvidia-smi`; ranks of an earlier job may still be alive"
-        )
+        finding.fix = advice.GPU_HOLDER
         finding.evidence[-1] = "if this is one of several ranks, check that each has its own GPU"
 
 

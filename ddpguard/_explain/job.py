@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ddpguard._explain.clue import Clue, ranks_of
 from ddpguard._explain.signature import Role
+from ddpguard._model.majority import grouped
 
 # `rank3.log`, `rank_3/stderr`, and torchrun's `attempt_0/3/stderr.log`.
 _RANK_IN_PATH = re.compile(
@@ -113,9 +114,7 @@ def _number_ranks(log: str, clues: list[Clue], tasks_are_ranks: bool) -> range:
 
 def assemble(clues: list[Clue]) -> Job:
     job = Job(clues)
-    by_log: dict[str, list[Clue]] = {}
-    for clue in clues:
-        by_log.setdefault(clue.log, []).append(clue)
+    by_log = grouped(clues, lambda clue: clue.log)
     has_launcher = any(
         clue.name.startswith(("torchrun", "spawn", "child", "deepspeed")) for clue in clues
     )

@@ -54,10 +54,7 @@ SIGNATURES = (
         summary="CUDA_VISIBLE_DEVICES was probably set after it had been read",
         note="torch had cached the number of GPUs (importing torchvision does that), which is now "
         "too high; MIG can do the same. `originally invoked at` shows the import, not the fault",
-        fix=(
-            "set CUDA_VISIBLE_DEVICES in the shell, or at the top of the script before torch "
-            "is imported"
-        ),
+        fix=advice.SET_VISIBLE_EARLY,
     ),
     *(
         Signature(

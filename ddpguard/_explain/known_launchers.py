@@ -179,7 +179,7 @@ SIGNATURES = (
             code="rank-died",
             summary="a process was killed by the out-of-memory killer (SIGKILL)",
             note="this is the host's memory, not the GPU's",
-            fix="ask for more memory, or use less: fewer DataLoader workers, a smaller cache",
+            fix=advice.MORE_MEMORY,
         )
         for name, start, rest in (
             ("slurm-oom", "Detected", r" [1-9]\d* oom[-_]kill event"),
@@ -205,8 +205,7 @@ SIGNATURES = (
         code="local-rank-ignored",
         proves=True,
         summary="the launcher passes {flag}, and the script knows no such option",
-        note="torch 2.0 changed the spelling from --local_rank to --local-rank; "
-        "torchrun passes neither",
+        note=advice.LOCAL_RANK_SPELLING,
         fix=advice.LOCAL_RANK,
     ),
     Signature(

@@ -112,7 +112,7 @@ SIGNATURES = (
         proves=True,
         summary="this build of torch has no backend {backend}",
         recoverable=True,
-        fix="use 'gloo' on CPUs; 'nccl' needs a CUDA build of torch and a GPU",
+        fix=advice.CHOOSE_BACKEND,
     ),
     Signature(
         "nccl-without-gpu",
@@ -121,8 +121,8 @@ SIGNATURES = (
         code="backend-unavailable",
         proves=True,
         recoverable=True,
-        summary="the backend 'nccl' needs a GPU, and this process sees none",
-        fix="make a GPU visible (docker: --gpus all), or use 'gloo' on CPUs",
+        summary=advice.NCCL_SEES_NO_GPU,
+        fix=advice.EXPOSE_GPU,
     ),
     Signature(
         "libuv-not-built",

@@ -9,6 +9,7 @@ from ddpguard._explain.job import Job
 from ddpguard._explain.signature import Role
 from ddpguard._model import advice
 from ddpguard._model.finding import Finding
+from ddpguard._model.majority import grouped, has_majority
 from ddpguard._model.ranks import name_ranks
 
 _MESSAGES = {"SEND", "RECV", "COALESCED", "RECVANYSOURCE"}
@@ -20,10 +21,7 @@ _SETUP_CALLS = 2  # a barrier, or DDP's check of the parameters and its first br
 
 def _sides(waits: list[Clue], key: Callable[[Clue], Hashable]) -> list[list[Clue]]:
     """The smallest first."""
-    sides: dict[Hashable, list[Clue]] = {}
-    for wait in waits:
-        sides.setdefault(key(wait), []).append(wait)
-    return sorted(sides.values(), key=lambda side: (len(side), ranks_of(side)))
+    return sorted(grouped(waits, key).values(), key=lambda side: (len(side), ranks_of(side)))
 
 
 def _call(wait: Clue) -> tuple[str, str]:
@@ -67,16 +65,15 @@ def _hints(wait: Clue) -> list[str]:
 
 def _mismatch(job: Job, sides: list[list[Clue]], remark: str) -> Finding:
     few, most = sides[0], sides[-1]
-    has_minority = len(most) > len(sides[-2])
     return likely(
         "collective-mismatch",
         f"{who(few)} waited in {_describe(few[0])} while {who(most)} waited in "
         f"{_describe(most[0])}",
-        ranks_of(wait for side in sides[:-1] for wait in side) if has_minority else [],
+        ranks_of(wait for side in sides[:-1] for wait in side) if has_majority(sides) else [],
         [
             *(side[0].quoted for side in (*sides[:-1][: _MOST_SIDES - 1], most)),
             ""
-            if has_minority
+            if has_majority(sides)
             else "no side is in the majority, so the log cannot tell which is wrong",
             remark,
             *_hints(few[0]),

@@ -1,4 +1,4 @@
-"""Next steps that several messages share, in the live guard's words."""
+"""Holds the sentences that several findings share, in the live guard and in `explain`."""
 
 GUARD = "run the job under `ddpguard run`"
 SAME_CALLS = (
@@ -61,3 +61,19 @@ UNUSED = (
     "or add 0 times their output to the loss"
 )
 SAME_GROUPS = "call new_group on every rank, members or not, for every group and in one order"
+GPU_HOLDER = "see who holds it with `nvidia-smi`; ranks of an earlier job may still be alive"
+SET_VISIBLE_EARLY = (
+    "set CUDA_VISIBLE_DEVICES in the shell, or at the top of the script before torch is imported"
+)
+LOCAL_RANK_SPELLING = (
+    "torch 2.0 changed the spelling from --local_rank to --local-rank; torchrun passes neither"
+)
+MORE_MEMORY = "ask for more memory, or use less: fewer DataLoader workers, a smaller cache"
+FIX_EXCEPTION = "fix this exception; the other ranks cannot go on without this one"
+CHOOSE_BACKEND = "use 'gloo' on CPUs; 'nccl' needs a CUDA build of torch and a GPU"
+NCCL_SEES_NO_GPU = "the backend 'nccl' needs a GPU, and this process sees none"
+EXPOSE_GPU = "make a GPU visible (docker: --gpus all), or use 'gloo' on CPUs"
+ALWAYS_BACKWARD = "call backward on every rank; where a batch is of no use, multiply its loss by 0"
+SAME_WORLD_SIZE = (
+    "give every rank the same WORLD_SIZE: the number of processes on all hosts together"
+)

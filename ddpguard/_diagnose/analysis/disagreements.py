@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Iterator
 
-from ddpguard._diagnose.wording import grouped
 from ddpguard._model import view
+from ddpguard._model.majority import grouped
 from ddpguard._model.view import Call, Job, Rank
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ddpguard._diagnose.analysis.disagreements import Disagreement, Side
-from ddpguard._diagnose.wording import grouped
+from ddpguard._model.majority import grouped
 from ddpguard._model.view import Call, Job, Rank
 
 _LONGEST_SHIFT = 4

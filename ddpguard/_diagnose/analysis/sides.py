@@ -6,17 +6,19 @@ from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis.disagreements import Side
 from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model.finding import Finding
+from ddpguard._model.majority import has_majority, minority
 from ddpguard._model.ranks import name_ranks
 
 
 def _culprits(sides: list[Side], suspect: Side | None = None) -> tuple[list[int], str]:
     """All but the largest side; and a note where that says nothing."""
-    if len(sides[-1].entries) > len(sides[-2].entries):
-        return [number for side in sides[:-1] for number in side.ranks], ""
+    ranks = [side.ranks for side in sides]
+    if has_majority(ranks):
+        return minority(ranks), ""
     if suspect is not None:
         return suspect.ranks, ""
-    everyone = [number for side in sides for number in side.ranks]
-    return everyone, "no side is in the majority, so the records cannot tell which one is wrong"
+    doubt = "no side is in the majority, so the records cannot tell which one is wrong"
+    return minority(ranks), doubt
 
 
 def _agreement(sides: list[Side]) -> str:

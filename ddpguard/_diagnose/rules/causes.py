@@ -6,7 +6,7 @@ from typing import Sequence
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.verdict import new_finding
-from ddpguard._model import view
+from ddpguard._model import advice, view
 from ddpguard._model.facts import Raised
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
@@ -71,10 +71,7 @@ def unused_finding(ranks: Sequence[Rank], waiters: Entries) -> Finding:
     if unused.find_unused:
         fix = "DDP looks for unused parameters from forward's outputs: use every output in the loss"
     else:
-        fix = (
-            "pass find_unused_parameters=True to DDP; or freeze these parameters before wrapping, "
-            "or add 0 times their output to the loss"
-        )
+        fix = advice.UNUSED
     return new_finding(
         "unused-parameters",
         f"on {name_ranks(numbers)}, the loss of step {unused.step} did not depend on "

@@ -10,7 +10,7 @@ from ddpguard._diagnose.analysis import device_table, endings, recovery
 from ddpguard._diagnose.analysis.waits import Waits
 from ddpguard._diagnose.rules import causes
 from ddpguard._diagnose.verdict import Verdict, as_warning, new_finding
-from ddpguard._model import facts, view
+from ddpguard._model import advice, facts, view
 from ddpguard._model.facts import Raised
 from ddpguard._model.finding import Finding, Location
 from ddpguard._model.ranks import name_ranks
@@ -21,8 +21,7 @@ _STRANDED_AFTER = 60.0  # a scheduler has long killed the rest by then
 _WORKER_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n +(.*)')
 _CRASH_FIX = "native code crashed under this line; check that extensions are built for this torch"
 _SIGNAL_FIXES = {
-    "SIGKILL": "look for the out-of-memory killer (`dmesg`) or a scheduler's limit; if it is "
-    "memory, use fewer DataLoader workers or a smaller cache",
+    "SIGKILL": advice.HOST_MEMORY,
     "SIGBUS": "a mapped file could not be read or written; check the room in /dev/shm and on disk",
     "SIGABRT": "native code aborted the process; its message is in the job's output above",
     "SIGSEGV": _CRASH_FIX,
@@ -175,10 +174,10 @@ def raised_finding(waits: Waits, raisers: list[tuple[Rank, Raised]]) -> Finding:
     evidence = [
         f"rank {r.rank} raised {wording.exception(e)} at {wording.place(e.site)}" for r, e in rest
     ]
-    fix = "fix this exception; the other ranks cannot go on without this one"
+    fix = advice.FIX_EXCEPTION
     if "out of memory" in raised.message and "CUDA" in raised.message:
         evidence += device_table.memory(waits.job, rank)
-        fix = "lower the batch size or the sequence length, or free the GPU of other processes"
+        fix = advice.GPU_MEMORY
     elif "shared memory" in raised.message or "Bus error" in raised.message:
         fix = "give /dev/shm more room (docker: --shm-size), or use fewer DataLoader workers"
     locations, note = _effects(waits, alike)
@@ -212,7 +211,7 @@ def died_finding(waits: Waits, dead: list[Rank]) -> Finding:
     how = f"{wording.verb(dead, 'was', 'were')} killed by {signal}"
     if counter:
         how = f"{wording.verb(dead, 'was', 'were')} killed by the out-of-memory killer (SIGKILL)"
-        fix = "ask for more memory, or use less: fewer DataLoader workers, a smaller cache"
+        fix = advice.MORE_MEMORY
     elif not signal:
         how = "vanished without a trace, most likely by SIGKILL"
     locations, note = _effects(waits, dead)

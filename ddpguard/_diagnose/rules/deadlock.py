@@ -11,6 +11,7 @@ from ddpguard._diagnose.rules import causes, groups
 from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, new_finding
 from ddpguard._model import view
 from ddpguard._model.finding import Finding
+from ddpguard._model.majority import has_majority, sides_of
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Rank
 
@@ -153,9 +154,9 @@ def _explain(waits: Waits, stuck: dict[Wait, list[Wait]]) -> Finding | None:
     cause = causes.hidden_exception(everyone) or causes.unused_parameters(everyone)
     if cause is not None:
         return cause
-    sides = sorted(wording.grouped(involved, lambda wait: wait.collective).values(), key=len)
-    has_majority = len(sides) == 2 and len(sides[0]) < len(sides[1])
-    culprits = wording.numbers(wait.rank for wait in (sides[0] if has_majority else involved))
+    sides = sides_of(involved, lambda wait: wait.collective)
+    blamed = sides[0] if len(sides) == 2 and has_majority(sides) else involved
+    culprits = wording.numbers(wait.rank for wait in blamed)
     links = [
         f"rank {wait.rank.rank} waits in {wording.name_of(wait.call)} on "
         f"{wording.group_of(wait.call.channel, wait.rank.identity.world_size)} for rank "

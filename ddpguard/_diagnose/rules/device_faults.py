@@ -7,14 +7,10 @@ import re
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import device_table, endings
 from ddpguard._diagnose.verdict import new_finding
-from ddpguard._model import facts
+from ddpguard._model import advice, facts
 from ddpguard._model.finding import Finding
 from ddpguard._model.view import Rank
 
-LOCAL_RANK_FIX = (
-    "read the LOCAL_RANK variable: add_argument('--local_rank', '--local-rank', type=int, "
-    "default=int(os.environ.get('LOCAL_RANK', -1)))"
-)
 _SPOILT = re.compile(
     r"initialization error|re-initialize CUDA in forked|driver initialization failed"
 )
@@ -73,8 +69,7 @@ def late_visibility(rank: Rank) -> Finding | None:
         [rank.rank],
         wording.locate([rank.rank], change.site),
         [effect, f"the process then ended with {wording.exception(raised)}" if raised else ""],
-        "set CUDA_VISIBLE_DEVICES in the shell, or at the top of the script before "
-        "torch is imported",
+        advice.SET_VISIBLE_EARLY,
     )
 
 
@@ -160,12 +155,9 @@ def local_rank_ignored(rank: Rank) -> Finding | None:
             f"the launcher passes {option}, and the script knows "
             f"{f'only {flag.option}' if flag.option else 'no such option'}"
         )
-        evidence = [
-            "torch 2.0 changed the spelling from --local_rank to --local-rank; torchrun "
-            "passes neither"
-        ]
+        evidence = [advice.LOCAL_RANK_SPELLING]
         return new_finding(
-            "local-rank-ignored", summary, [rank.rank], locations, evidence, LOCAL_RANK_FIX
+            "local-rank-ignored", summary, [rank.rank], locations, evidence, advice.LOCAL_RANK
         )
     note = ignoring_local_rank([rank])
     is_alone = raised is None and not endings.has_failed(rank) and flag.value in (None, -1)
@@ -181,5 +173,5 @@ def local_rank_ignored(rank: Rank) -> Finding | None:
         [rank.rank],
         locations + (wording.locate([rank.rank], raised.site, raised.kind) if raised else []),
         [note, effect],
-        LOCAL_RANK_FIX,
+        advice.LOCAL_RANK,
     )

@@ -9,6 +9,7 @@ from ddpguard._diagnose.analysis import device_table, endings, recovery
 from ddpguard._diagnose.analysis.waits import Waits
 from ddpguard._diagnose.rules import device_faults
 from ddpguard._diagnose.verdict import Verdict, as_warning, new_finding
+from ddpguard._model import advice
 from ddpguard._model.facts import Placement
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
@@ -102,7 +103,7 @@ def _sharing(job: Job, sharers: list[tuple[Rank, Placement]], uuid: str) -> Find
     )
     notes = [ignored]
     if ignored:
-        fix = device_faults.LOCAL_RANK_FIX
+        fix = advice.LOCAL_RANK
     elif available and len(available) < len(neighbours):
         code, fix = "too-few-devices", device_faults.too_few_fix(available)
         summary = (
@@ -168,7 +169,7 @@ def _nearly_full(rank: Rank) -> Finding | None:
         [rank.rank],
         wording.locate([rank.rank], placement.site),
         [],
-        "see who holds it with `nvidia-smi`; ranks of an earlier job may still be alive",
+        advice.GPU_HOLDER,
     )
 
 
@@ -192,8 +193,4 @@ def _shared_memory(job: Job, ranks: list[Rank]) -> Iterator[Verdict]:
         )
     else:
         return
-    fix = (
-        "docker: --shm-size=8g or --ipc=host; Kubernetes: mount an emptyDir with medium "
-        "Memory there"
-    )
-    yield as_warning(new_finding("shm-too-small", summary, [], [], [], fix))
+    yield as_warning(new_finding("shm-too-small", summary, [], [], [], advice.SHM))

@@ -9,7 +9,7 @@ from ddpguard._diagnose.analysis import endings, recovery, shifts
 from ddpguard._diagnose.analysis.waits import Wait, Waits
 from ddpguard._diagnose.rules import causes, dead_ranks, mismatch, uneven
 from ddpguard._diagnose.verdict import PATIENCE, Verdict, new_finding
-from ddpguard._model import facts, view
+from ddpguard._model import advice, facts, view
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Rank
@@ -128,9 +128,7 @@ def _explain(waits: Waits, leavers: list[Rank], waiters: list[Wait]) -> Finding:
         finding.evidence.append(
             f"rank {leaver.rank} skipped the backward pass of step {skipped.last_step}"
         )
-        finding.fix = (
-            "call backward on every rank; where a batch is of no use, multiply its loss by 0"
-        )
+        finding.fix = advice.ALWAYS_BACKWARD
     elif call.channel.target is not None:
         finding.fix = f"pair every send with a recv, or else {_EXIT_FIX}"
     elif loop_end and loop_end != waiters[0].rank.status.loop_end and not call.site.role:

@@ -6,16 +6,14 @@ from typing import Iterator
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, new_finding
-from ddpguard._model import view
+from ddpguard._model import advice, view
 from ddpguard._model.facts import Group
 from ddpguard._model.finding import Finding
+from ddpguard._model.majority import has_majority, minority, sides_of
 from ddpguard._model.ranks import name_ranks, parse_ranges
 from ddpguard._model.view import Job, Rank
 
-FIX = (
-    "call new_group on every rank, members or not, for every group and in one order; or pass "
-    "use_local_synchronization=True"
-)
+FIX = f"{advice.SAME_GROUPS}; or pass use_local_synchronization=True"
 _STUCK_AFTER = 2.0
 _TORCH_DEFAULT_TIMEOUTS = (600.0, 1800.0)
 
@@ -23,7 +21,7 @@ _TORCH_DEFAULT_TIMEOUTS = (600.0, 1800.0)
 def verdicts(job: Job) -> Iterator[Verdict]:
     made = ((rank, group) for rank in job.by_rank.values() for group in rank.groups)
     for name, entries in wording.grouped(made, lambda entry: entry[1].name).items():
-        sides = sorted(wording.grouped(entries, lambda entry: entry[1].ranks).values(), key=len)
+        sides = sides_of(entries, lambda entry: entry[1].ranks)
         if len(sides) > 1:
             yield from _judge(job, name, sides)
 
@@ -31,13 +29,9 @@ def verdicts(job: Job) -> Iterator[Verdict]:
 def _judge(job: Job, name: str, sides: list[list[tuple[Rank, Group]]]) -> Iterator[Verdict]:
     chosen = {rank.rank: group.ranks for side in sides for rank, group in side}
     # A member that gave this turn to another group will never join this one.
-    betrayed = {
-        side[0][1].ranks
-        for side in sides
-        if any(
-            chosen.get(n, side[0][1].ranks) != side[0][1].ranks
-            for n in parse_ranges(side[0][1].ranks)
-        )
+    asked = {side[0][1].ranks for side in sides}
+    deserted = {
+        ranks for ranks in asked if any(chosen.get(n, ranks) != ranks for n in parse_ranges(ranks))
     }
     calls = [
         (rank, call)
@@ -52,9 +46,9 @@ def _judge(job: Job, name: str, sides: list[list[tuple[Rank, Group]]]) -> Iterat
         if rank.process != view.GONE and call.state != view.FAILED
         else _STUCK_AFTER
         for rank, call in used
-        if call.channel.ranks in betrayed or (call.state == view.FAILED and not betrayed)
+        if call.channel.ranks in deserted or (call.state == view.FAILED and not deserted)
     ]
-    if ages and (betrayed or any(rank.status.uncaught for rank, _ in used)):
+    if ages and (deserted or any(rank.status.uncaught for rank, _ in used)):
         is_complete = len(chosen) == len(job.by_rank)
         yield Verdict(
             _finding(sides),
@@ -80,7 +74,6 @@ def _all_wait(calls: list[tuple[Rank, view.Call]]) -> bool:
 
 def _finding(sides: list[list[tuple[Rank, Group]]]) -> Finding:
     ranks = [wording.numbers(rank for rank, _ in side) for side in sides]
-    is_tie = len(ranks[-1]) == len(ranks[-2])
     parts = [
         f"{name_ranks(numbers)} asked for [{side[0][1].ranks}]"
         for numbers, side in zip(ranks, sides)
@@ -88,7 +81,7 @@ def _finding(sides: list[list[tuple[Rank, Group]]]) -> Finding:
     return new_finding(
         "group-mismatch",
         f"the same `new_group` call has different members: {wording.listed(parts, 3)}",
-        [number for side in (ranks if is_tie else ranks[:-1]) for number in side],
+        minority(ranks),
         wording.locate_all(
             (rank.rank, group.site, f"new_group([{group.ranks}])")
             for side in sides
@@ -96,9 +89,7 @@ def _finding(sides: list[list[tuple[Rank, Group]]]) -> Finding:
         ),
         [
             "torch tells groups apart by the order in which each rank creates them",
-            "no side is in the majority, so the records cannot tell which is wrong"
-            if is_tie
-            else "",
+            "" if has_majority(ranks) else wording.NO_MAJORITY,
         ],
         FIX,
     )

@@ -11,7 +11,7 @@ from ddpguard._diagnose.analysis.disagreements import Disagreement, Side
 from ddpguard._diagnose.analysis.sides import activity, finding_about
 from ddpguard._diagnose.rules import causes, models, uneven
 from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, new_finding
-from ddpguard._model import view
+from ddpguard._model import advice, view
 from ddpguard._model.facts import Block
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
@@ -22,8 +22,7 @@ _SETTLING = 0.1  # torch may yet refuse a call's arguments, and the call then ne
 
 _ARGUMENT_FIXES = {
     "dtype": "convert the tensor to one dtype on every rank, also where a rank has no data",
-    "size": "pass the same number of elements on every rank: pad to a common size, or use "
-    "all_gather_object",
+    "size": advice.SAME_SIZE,
     "reduce op": "pass the same `op` on every rank",
     "root": "pass the same `src` or `dst` on every rank: it names the root, not the caller",
 }
@@ -180,7 +179,7 @@ def fix_for_lone_call(call: Call, condition: Block | None) -> str:
             f"{call.site.module} communicates, so every rank must run it on every step, "
             "with a dummy input if it has no data"
         )
-    return "every rank must make the same calls in the same order; make this one on all or on none"
+    return advice.SAME_CALLS
 
 
 def _operations(sides: list[Side]) -> Finding:

@@ -8,9 +8,10 @@ from typing import Iterator
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis.disagreements import Disagreement
 from ddpguard._diagnose.verdict import PATIENCE, Verdict, new_finding
-from ddpguard._model import view
+from ddpguard._model import advice, view
 from ddpguard._model.facts import Model, TensorInfo
 from ddpguard._model.finding import Finding
+from ddpguard._model.majority import has_majority, minority, sides_of
 from ddpguard._model.ranks import name_ranks, parse_ranges
 from ddpguard._model.view import Job, Rank
 
@@ -32,8 +33,7 @@ def _sides(built: list[tuple[Rank, Model]]) -> list[list[tuple[Rank, Model]]]:
         return [built]
     names = {tensor.name for tensor in built[0][1].tensors}
     same_names = all({tensor.name for tensor in model.tensors} == names for _, model in built)
-    alike = wording.grouped(built, lambda entry: _key(entry[1], names if same_names else set()))
-    return sorted(alike.values(), key=len)
+    return sides_of(built, lambda entry: _key(entry[1], names if same_names else set()))
 
 
 def _constructions(job: Job) -> Iterator[list[tuple[Rank, Model]]]:
@@ -135,14 +135,13 @@ def _differences(odd: Model, usual: Model, here: str, there: str) -> Iterator[st
 
 def _finding(sides: list[list[tuple[Rank, Model]]]) -> Finding:
     ranks = [wording.numbers(rank for rank, _ in side) for side in sides]
-    is_tie = len(ranks[-1]) == len(ranks[-2])
     here, there = name_ranks(ranks[0]), name_ranks(ranks[-1])
     differences = list(_differences(sides[0][0][1], sides[-1][0][1], here, there))
     more = len(differences) - _MOST_DIFFERENCES
     return new_finding(
         "model-mismatch",
         f"the ranks built different models: {differences[0]}",
-        [number for side in (ranks if is_tie else ranks[:-1]) for number in side],
+        minority(ranks),
         wording.locate_all(
             (rank.rank, model.site, f"DDP over {len(model.tensors)} tensors (variant {variant})")
             for variant, side in enumerate(sides, 1)
@@ -151,10 +150,7 @@ def _finding(sides: list[list[tuple[Rank, Model]]]) -> Finding:
         [
             *differences[1:_MOST_DIFFERENCES],
             f"and {more} more differences" if more > 0 else "",
-            "no side is in the majority, so the records cannot tell which is wrong"
-            if is_tie
-            else "",
+            "" if has_majority(ranks) else wording.NO_MAJORITY,
         ],
-        "build the same model on every rank: take sizes from the configuration or from rank 0, not "
-        "from a rank's own data, and do not create layers from a set",
+        advice.SAME_MODEL,
     )

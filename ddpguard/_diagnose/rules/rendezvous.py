@@ -11,9 +11,10 @@ from ddpguard._diagnose.analysis.waits import Waits
 from ddpguard._diagnose.rules import device_faults, setup_faults
 from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, new_finding
 from ddpguard._linux import sockets
-from ddpguard._model import facts, view
+from ddpguard._model import advice, facts, view
 from ddpguard._model.facts import Rendezvous
 from ddpguard._model.finding import Finding, Location
+from ddpguard._model.majority import has_majority, sides_of
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Job, Rank
 
@@ -84,12 +85,11 @@ def _world_sizes(job: Job, joined: list[Rank]) -> Iterator[Verdict]:
             for place in _at_setup(side, f"world size {side[0].identity.world_size}")
         ],
         [],
-        "give every rank the same WORLD_SIZE: the number of processes on all hosts together",
+        advice.SAME_WORLD_SIZE,
     )
-    has_majority = len(sides[-1]) > len(sides[-2])
     yield Verdict(
         finding,
-        is_final=job.over or has_majority or min(map(_waited, sized)) >= _SLOW_STARTERS,
+        is_final=job.over or has_majority(sides) or min(map(_waited, sized)) >= _SLOW_STARTERS,
         setting_up=sized,
     )
 
@@ -120,7 +120,7 @@ def _duplicates(joined: list[Rank]) -> Iterator[Verdict]:
             f"nobody here claims {name_ranks(free)}" if free else "",
             ignored,
         ],
-        device_faults.LOCAL_RANK_FIX
+        advice.LOCAL_RANK
         if ignored
         else "give each process its own RANK (node rank * processes per node + local rank); "
         "if these are two jobs, give each its own MASTER_PORT",
@@ -263,19 +263,12 @@ def _why_late(job: Job, waiting: list[Rank], seconds: float) -> Finding:
             [0] if 0 in missing and job.store_problem == "refused" else [],
             here,
             ["rank 0 serves the store, and has not been seen on this host" if 0 in missing else ""],
-            "check that MASTER_ADDR names rank 0's host, that rank 0 was started, and that "
-            "the port is open",
+            advice.MASTER,
         )
     if not missing:
-        fix = "set GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME to an interface that all ranks reach"
+        summary = f"every rank has arrived, yet {waited}"
         return new_finding(
-            "transport-stalled",
-            f"every rank has arrived, yet {waited}",
-            [],
-            here,
-            [],
-            fix,
-            proven=False,
+            "transport-stalled", summary, [], here, [], advice.INTERFACE, proven=False
         )
     suspicion = None if starting else _launch_suspicion(waiting)
     unseen = [number for number in missing if number not in starting]
@@ -296,23 +289,14 @@ def _why_late(job: Job, waiting: list[Rank], seconds: float) -> Finding:
 
 
 def version_warnings(job: Job) -> Iterator[Verdict]:
-    sides = sorted(
-        wording.grouped(
-            job.by_rank.values(), lambda r: tuple(r.identity.versions.items())
-        ).values(),
-        key=len,
-    )
+    sides = sides_of(job.by_rank.values(), lambda rank: tuple(rank.identity.versions.items()))
     if len(sides) > 1:
         evidence = [
             f"{name_ranks(wording.numbers(side))}: "
             + ", ".join(map(" ".join, side[0].identity.versions.items()))
             for side in sides[: wording.MOST_SIDES]
         ]
-        culprits = (
-            [rank.rank for side in sides[:-1] for rank in side]
-            if len(sides[-1]) > len(sides[-2])
-            else []
-        )
+        culprits = [r.rank for side in sides[:-1] for r in side] if has_majority(sides) else []
         summary = "the ranks run different versions of torch, CUDA or NCCL"
         fix = "run every rank from the same environment or image"
         yield as_warning(new_finding("version-mismatch", summary, culprits, [], evidence, fix))

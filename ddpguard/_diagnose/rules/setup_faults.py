@@ -7,6 +7,7 @@ import re
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.rules import device_faults
 from ddpguard._diagnose.verdict import new_finding
+from ddpguard._model import advice
 from ddpguard._model.facts import Rendezvous
 from ddpguard._model.finding import Finding
 from ddpguard._model.view import Rank
@@ -86,12 +87,12 @@ def _backend(rank: Rank, rendezvous: Rendezvous) -> Finding | None:
         return None
     backend, version = rendezvous.backend, rank.identity.versions.get("torch", "")
     summary = f"this build of torch ({version}) has no backend {backend!r}"
-    fix = "use 'gloo' on CPUs; 'nccl' needs a CUDA build of torch and a GPU"
+    fix = advice.CHOOSE_BACKEND
     if "GPUs" in failure.message:
         visible = rank.identity.environ.get("CUDA_VISIBLE_DEVICES")
-        summary = "the backend 'nccl' needs a GPU, and this process sees none"
+        summary = advice.NCCL_SEES_NO_GPU
         summary += "" if visible is None else f" (CUDA_VISIBLE_DEVICES={visible!r})"
-        fix = "make a GPU visible (docker: --gpus all), or use 'gloo' on CPUs"
+        fix = advice.EXPOSE_GPU
     evidence = [f"built in: {', '.join(rendezvous.backends)}"]
     return _finding(rank, "backend-unavailable", summary, evidence, fix)
 
@@ -143,8 +144,7 @@ def _store(rank: Rank, rendezvous: Rendezvous) -> Finding | None:
             "port-in-use",
             f"port {rendezvous.values.get('port')} is taken by {rendezvous.port_owner}",
             ["rank 0 serves the store on this port"],
-            "choose another MASTER_PORT (torchrun: --master_port, or --standalone), or end "
-            "that process",
+            advice.FREE_PORT,
         )
     if failure is not None and _UNREACHABLE.search(failure.message):
         return _finding(

@@ -11,7 +11,7 @@ from ddpguard._diagnose.analysis.limits import Limits
 from ddpguard._diagnose.analysis.waits import Collective, Wait, Waits, partners
 from ddpguard._diagnose.rules import dead_ranks, deadlock
 from ddpguard._diagnose.verdict import Verdict, new_finding
-from ddpguard._model import view
+from ddpguard._model import advice, view
 from ddpguard._model.facts import CallSite
 from ddpguard._model.finding import Finding, Location, Stack
 from ddpguard._model.ranks import name_ranks
@@ -293,19 +293,13 @@ def _transport(waiters: list[Wait], seconds: float) -> Finding:
     earlier = 0 if call.signature.op == view.NEW_GROUP else call.position - 1
     if earlier:
         note = f"{earlier} calls on this group succeeded before, so the set-up works"
-        fix = (
-            "look for a failed link, switch or GPU (`dmesg`, Xid errors), or a kernel "
-            "that never ends"
-        )
+        fix = advice.LATER_CALL
     elif call.channel.backend == "gloo":
         note = "this is the group's first call"
         fix = "set GLOO_SOCKET_IFNAME to an interface that all hosts reach, and check the firewall"
     else:
         note = "this is the group's first call, so the transport has never worked"
-        fix = (
-            "try NCCL_P2P_DISABLE=1, and if that helps turn off ACS/IOMMU; between hosts set "
-            "NCCL_SOCKET_IFNAME to an interface that all reach; NCCL_DEBUG=INFO shows its choices"
-        )
+        fix = advice.FIRST_CALL
     return new_finding(
         "transport-stalled",
         f"every member made the same call, yet {_waiting(waiters, seconds)}",

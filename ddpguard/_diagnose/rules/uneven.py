@@ -7,7 +7,7 @@ import itertools
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis.disagreements import Side
 from ddpguard._diagnose.analysis.sides import activity, finding_about
-from ddpguard._model import view
+from ddpguard._model import advice, view
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Call, Rank
@@ -66,7 +66,7 @@ def skipped_backward(sides: list[Side]) -> Finding | None:
                 f"then {activity(side)} while {activity(other)}",
                 sides,
                 ["DDP averages gradients inside backward, so it is a collective like any other"],
-                "call backward on every rank; where a batch is of no use, multiply its loss by 0",
+                advice.ALWAYS_BACKWARD,
                 side,
             )
             finding.culprit_ranks = side.ranks

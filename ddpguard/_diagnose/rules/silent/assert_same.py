@@ -8,7 +8,7 @@ from ddpguard._diagnose import wording
 from ddpguard._diagnose.rules.silent import replicas
 from ddpguard._diagnose.verdict import Verdict, new_finding
 from ddpguard._model.finding import Finding
-from ddpguard._model.ranks import name_ranks
+from ddpguard._model.majority import minority
 from ddpguard._model.secrets import mask_difference
 from ddpguard._model.training import AssertedValue
 from ddpguard._model.view import Job
@@ -34,11 +34,6 @@ def verdicts(job: Job) -> Iterator[Verdict]:
             return
 
 
-def _values(texts: Mapping[int, str]) -> str:
-    parts = [f"{texts[side[0]]} on {name_ranks(side)}" for side in replicas.sides_by(texts)]
-    return wording.listed(parts, 4)
-
-
 def _leaves(claims: Mapping[int, AssertedValue]) -> list[str]:
     parsed = {
         text: dict(line.partition("\t")[::2] for line in text.splitlines())
@@ -50,7 +45,9 @@ def _leaves(claims: Mapping[int, AssertedValue]) -> list[str]:
     differing = [path for path in paths if len({each.get(path) for each in parsed.values()}) > 1]
     return [
         f"{next(iter(claims.values())).name}{path} is "
-        + _values({n: parsed[claim.leaves].get(path, "missing") for n, claim in claims.items()})
+        + replicas.describe(
+            {n: parsed[claim.leaves].get(path, "missing") for n, claim in claims.items()}
+        )
         for path in differing[:_MOST_LEAVES]
     ]
 
@@ -60,7 +57,11 @@ def _finding(claims: Mapping[int, AssertedValue]) -> Finding:
     sides = replicas.sides_by({n: claim.digest for n, claim in claims.items()})
     when = f" at step {first.step}" if first.step else ""
     evidence = _leaves(claims)
-    how = evidence.pop(0) if evidence else _values({n: claim.text for n, claim in claims.items()})
+    how = (
+        evidence.pop(0)
+        if evidence
+        else replicas.describe({n: claim.text for n, claim in claims.items()})
+    )
     summary = f"`{first.name}` differs between ranks{when}: {how}"
     if len({claim.history for claim in claims.values()}) > 1:
         evidence.append(f"this is call {first.number}; it also differed in one no longer on record")
@@ -70,7 +71,7 @@ def _finding(claims: Mapping[int, AssertedValue]) -> Finding:
     return new_finding(
         "values-differ",
         mask_difference(summary),  # a record may hold values that were never masked
-        replicas.minority(sides),
+        minority(sides),
         wording.locate_all((n, claim.site, "") for n, claim in claims.items()),
         list(map(mask_difference, evidence)),
         "compute it from what all ranks share, or compute it on one and broadcast it",

@@ -12,6 +12,7 @@ from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model import view
 from ddpguard._model.facts import CallSite
 from ddpguard._model.finding import Finding
+from ddpguard._model.majority import minority
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Call, Job
 
@@ -104,7 +105,7 @@ def _finding(calls: dict[int, Call], depth: int, length: int) -> Finding:
         "collective-crossed",
         f"{name(odd)} on {name_ranks(sides[0])} was paired with {name(usual)} on "
         f"{name_ranks(sides[-1])}{step and f' at {step}'}",
-        replicas.minority(sides),
+        minority(sides),
         wording.locate_all((n, calls[n].site, wording.doing(calls[n])) for s in sides for n in s),
         [
             f"the ranks make the same {length} calls in different orders; the backend pairs calls "

@@ -11,6 +11,7 @@ from ddpguard._diagnose.rules.silent.replicas import Moment, Replicas
 from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model import view
 from ddpguard._model.finding import Finding
+from ddpguard._model.majority import minority
 from ddpguard._model.ranks import name_ranks, parse_ranges
 from ddpguard._model.training import UNREAD, Epoch, Sample
 from ddpguard._model.view import Job, Rank
@@ -172,11 +173,11 @@ def _mismatches(job: Job, ranks: list[Rank], size: int) -> Iterator[Finding]:
         aspect, values = next(iter(differences.items()))
         sides = replicas.sides_by(values)
         shared = [number for side in sides if len(side) > 1 for number in side]
-        culprits = shared if aspect == "rank" else replicas.minority(sides)
+        culprits = shared if aspect == "rank" else minority(sides)
         if named.issuperset(culprits):
             continue
         named.update(culprits)
-        described = [_describe(name, each) for name, each in differences.items()]
+        described = [f"{name} is {replicas.describe(each)}" for name, each in differences.items()]
         yield new_finding(
             "sampler-mismatch",
             f"at step {entries[0][1].step}, the DistributedSampler's {described[0]}",
@@ -192,11 +193,6 @@ def _repeat_batches(job: Job, epochs: dict[int, Epoch]) -> bool:
     sides = (side for _, alike, _ in _duplicates(job) for side in alike)
     shares = ([epochs[number].rank for number in side if number in epochs] for side in sides)
     return any(len(set(each)) < len(each) for each in shares)
-
-
-def _describe(aspect: str, values: dict[int, object]) -> str:
-    parts = [f"{values[side[0]]} on {name_ranks(side)}" for side in replicas.sides_by(values)]
-    return f"{aspect} is {wording.listed(parts, 4)}"
 
 
 def _sampler_groups(job: Job) -> Iterator[tuple[list[Rank], int]]:

@@ -10,6 +10,7 @@ from ddpguard._diagnose.rules.silent import noise, replicas
 from ddpguard._diagnose.rules.silent.replicas import Moment, Replicas
 from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model.finding import Finding, Location
+from ddpguard._model.majority import minority
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.training import LOADS, WEIGHTS, Sample, unpack_parts
 from ddpguard._model.view import Job
@@ -314,9 +315,9 @@ def _finding(group: Replicas, apart: list[Moment], since: int, cause: _Cause | N
         "look for code that changes weights or gradients on some ranks only: a skipped optimizer "
         "step, per-rank noise, clipping by a local value, or an in-place update in forward",
     )
-    culprits = cause.culprits or replicas.minority(sides)
-    has_majority = len(culprits) < len(group.ranks)
-    who = f"on {name_ranks(culprits)} differ from the others'" if has_majority else None
+    culprits = cause.culprits or minority(sides)
+    are_few = len(culprits) < len(group.ranks)
+    who = f"on {name_ranks(culprits)} differ from the others'" if are_few else None
     when = f"between steps {since} and {step}" if 0 < since < step else f"by step {step}"
     return new_finding(
         "replicas-diverged",

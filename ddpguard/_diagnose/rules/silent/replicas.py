@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Container, Hashable, Mapping, Sequence
+from typing import Callable, Container, Hashable, Mapping, Sequence
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import endings
 from ddpguard._model import view
+from ddpguard._model.majority import sides_of
+from ddpguard._model.ranks import name_ranks
 from ddpguard._model.training import BatchSamples, Sample, Weights
 from ddpguard._model.view import Job, Rank
 
@@ -70,10 +72,10 @@ def shared_moments(samples: Mapping[int, Sequence[Sample]]) -> list[Moment]:
 
 def sides_by(values: Mapping[int, Hashable]) -> list[list[int]]:
     """Ranks with equal values, the fewest first."""
-    return sorted(wording.grouped(sorted(values), values.__getitem__).values(), key=len)
+    return sides_of(sorted(values), values.__getitem__)
 
 
-def minority(sides: list[list[int]]) -> list[int]:
-    """All but the largest side, or all if there is none."""
-    has_majority = len(sides) > 1 and len(sides[-1]) > len(sides[-2])
-    return sorted(number for side in (sides[:-1] if has_majority else sides) for number in side)
+def describe(values: Mapping[int, Hashable], show: Callable[[str], str] = str) -> str:
+    """Say which ranks have which value, as in `3 on rank 1, 4 on ranks 0, 2`."""
+    parts = [f"{show(str(values[side[0]]))} on {name_ranks(side)}" for side in sides_by(values)]
+    return wording.listed(parts, 4)
