@@ -55,10 +55,6 @@ class Raised:
     is_harmless: bool  # Python says that it ignored this one
     follows: Raised | None  # the one that was being handled
 
-    @property
-    def kind(self) -> str:
-        return self.text.partition(":")[0].rpartition(".")[2]
-
 
 def _by_name(window: Window) -> Iterator[int]:
     for match in _SUFFIX.finditer(window.text, window.start):

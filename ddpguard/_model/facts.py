@@ -51,10 +51,20 @@ class CallSite:
 
     frames: Tuple[Frame, ...] = ()
     api: str = ""  # the torch.distributed function that was called
-    module: str = ""  # the submodule whose forward made the call
+    module: str = ""  # the module whose forward made the call; see `module_label`
     hook: str = ""  # the framework's hook that was running
     role: Optional[FrameworkLabel] = None
     on_sigterm: bool = False  # a handler of that signal made the call
+
+    @property
+    def is_in_submodule(self) -> bool:
+        """Return whether `module` is a part of a model, as `module_label` marks it."""
+        return "(" in self.module
+
+
+def module_label(path: str, class_name: str) -> str:
+    """Build `CallSite.module`, in a form that is stored. A whole model has an empty `path`."""
+    return f"{path} ({class_name})" if path else class_name
 
 
 @dataclass(frozen=True)
@@ -64,7 +74,7 @@ class Channel:
     That is a group's collectives, or the messages from one of its members to another.
     """
 
-    key: str  # equal on every member
+    key: str  # equal on every member; see `channel_key`
     group: str
     ranks: str  # the group's global ranks, folded
     backend: str = "gloo"
@@ -82,6 +92,36 @@ class Channel:
     def channel_group(self) -> str:
         """Names all of a group's message channels at once; for collectives it is the key."""
         return self.key if self.target is None else message_channel_group(self.group)
+
+    def key_from(self, source: Optional[int]) -> str:
+        """Return the key of the point-to-point channel that differs from this one in its sender."""
+        return message_key(self.key.rsplit("|", 2)[0], source, self.target, self.tag)
+
+
+# Keys are stored in records. Only this module may know their format.
+
+
+def group_key(group: str, ranks: str) -> str:
+    """Build a key of `Status.adopted` from a group's name and its ranks as ranges."""
+    return f"{group}|{ranks}"
+
+
+def channel_key(group: str, ranks: str, backend: str) -> str:
+    """Build the key of a group's collectives. With the backend "new", it is that of `new_group`."""
+    return f"{group_key(group, ranks)}|{backend}"
+
+
+def message_key(collectives: str, source: Optional[int], target: Optional[int], tag: int) -> str:
+    """Build the key of a point-to-point channel from the `channel_key` of its group."""
+    return f"{collectives}|{source}>{target}|{tag}"
+
+
+def members_in(key: str) -> Tuple[int, ...]:
+    return parse_ranges(key.split("|")[1])
+
+
+def is_from_any_rank(key: str) -> bool:
+    return "|None>" in key
 
 
 def message_channel_group(group: str) -> str:

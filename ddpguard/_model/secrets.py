@@ -308,7 +308,8 @@ def mask_comparably(text: str, is_secret: bool = False) -> str:
     return f"{_without(text, spans)} {_tag(hidden)}" if spans else text
 
 
-def _mask_side(path: str, text: str) -> str:
+def mask_value(path: str, text: str) -> str:
+    """Mask the value that `assert_same` found at `path`, and spelled `text`."""
     # Where a path has lost its end, any string may be a secret.
     is_unnamed = _CUT.search(path) and text.startswith(("'", '"'))
     if is_unnamed or (text not in ("", "missing") and is_secret_value(path, text)):
@@ -318,11 +319,15 @@ def _mask_side(path: str, text: str) -> str:
 
 
 def mask_difference(line: str) -> str:
-    """Masks a line of a `values-differ` finding: `config.key is 'a' on rank 0, 'b' on rank 1`."""
+    """Mask a stored line of a `values-differ` finding: `c.key is 'a' on rank 0, 'b' on rank 1`.
+
+    Only findings that were stored without masks need this, so the patterns follow their wording,
+    which is frozen. The rule masks each value of a new finding with `mask_value`.
+    """
     head = _DIFFERENCE.match(line)
     if head is None:
         return mask(line)
     path = head["leaf"] or head["name"] or head["path"]
     parts = _SIDE.split(line[head.end() :])
-    parts[::2] = [_mask_side(path, text) for text in parts[::2]]
+    parts[::2] = [mask_value(path, text) for text in parts[::2]]
     return mask(head[0]) + "".join(parts)

@@ -94,6 +94,14 @@ class BadLoss:
     step: int
     inputs: Optional[Tuple[str, ...]] = None  # those that were not finite; None: unknown
     site: CallSite = _NO_SITE
+    from_input: Optional[bool] = None  # an input held NaN or +inf; -inf may be an attention mask
+
+    @property
+    def came_with_input(self) -> bool:
+        """Return `from_input`. Records without it have the fact only in their frozen wording."""
+        if self.from_input is not None:
+            return self.from_input
+        return any(not text.endswith(" held -inf, as a mask may") for text in self.inputs or ())
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Callable, NamedTuple, Optional, TypeVar, cast
 
 from ddpguard._model import facts
-from ddpguard._model.ranks import parse_ranges
 from ddpguard._model.settings import Settings
 from ddpguard._model.training import Training
 
@@ -207,7 +206,7 @@ class Job:
     def _misaligned(self) -> set[str]:
         """Groups whose members installed the guard after different numbers of calls."""
         groups = {group for rank in self.ranks for group in rank.status.adopted}
-        members = {group: parse_ranges(group.partition("|")[2]) for group in groups}
+        members = {group: facts.members_in(group) for group in groups}
         adopted = {number: rank.status.adopted for number, rank in self.by_rank.items()}
         return {
             group
@@ -228,7 +227,7 @@ class Job:
 
     def is_incomplete(self, channel: facts.Channel) -> bool:
         """Some calls on it went unseen, so its positions prove nothing."""
-        if self._misaligned and f"{channel.group}|{channel.ranks}" in self._misaligned:
+        if self._misaligned and facts.group_key(channel.group, channel.ranks) in self._misaligned:
             return True
         if channel.target is None and channel.key in self._shifted:
             return True

@@ -71,7 +71,9 @@ class Losses:
             elif len(self.bad) < _MOST_KEPT and not (self.bad and self.bad[-1].update == update):
                 faults = [f"{n[:60]} held {_kind(t)}" for n, t in inputs if not math.isfinite(t)]
                 known = None if names is None else tuple(faults[:_MOST_INPUTS])
-                self.bad += (BadLoss(update, step, known, self._site or CallSite()),)
+                totals_shown = [t for _, t in inputs if not math.isfinite(t)][:_MOST_INPUTS]
+                from_input = any(total != -math.inf for total in totals_shown)
+                self.bad += (BadLoss(update, step, known, self._site or CallSite(), from_input),)
                 self._on_bad()
 
     def forget_before(self, update: int) -> None:

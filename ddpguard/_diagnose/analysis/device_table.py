@@ -11,17 +11,14 @@ _MOST_ROWS = 16
 
 def visible(gpus: tuple[Gpu, ...], variable: str | None) -> list[str]:
     """UUIDs by ordinal. Like CUDA, it stops at the first entry that names no device."""
+    by_index = [(gpu.index, gpu.instances[0] if gpu.instances else gpu.uuid) for gpu in gpus]
     if variable is None:
-        return [gpu.instances[0] if gpu.instances else gpu.uuid for gpu in gpus]
+        return [uuid for _, uuid in by_index]
     known = [uuid for gpu in gpus for uuid in (gpu.uuid, *gpu.instances)]
     found: list[str] = []
     for entry in map(str.strip, variable.split(",")):
         if entry.isdigit():
-            matches = [
-                gpu.instances[0] if gpu.instances else gpu.uuid
-                for gpu in gpus
-                if gpu.index == int(entry)
-            ]
+            matches = [uuid for index, uuid in by_index if index == int(entry)]
         elif entry.startswith("MIG-GPU-"):  # the older spelling, which NVML does not list
             matches = [entry]
         else:
@@ -73,14 +70,15 @@ def rows(ranks: list[Rank]) -> list[str]:
     return lines
 
 
+def neighbours(job: Job, rank: Rank) -> list[Rank]:
+    return [other for other in job.by_rank.values() if other.identity.host == rank.identity.host]
+
+
 def memory(job: Job, rank: Rank) -> list[str]:
     gpus = rank.status.devices.gpus
     if gpus is None:
         return ["NVML is absent, so the GPUs' memory is not known"]
-    neighbours = [
-        other for other in job.by_rank.values() if other.identity.host == rank.identity.host
-    ]
-    users = wording.grouped(neighbours, lambda r: (p := chosen(r)) and uuid_of(r, p))
+    users = wording.grouped(neighbours(job, rank), lambda r: (p := chosen(r)) and uuid_of(r, p))
     return [
         f"GPU {gpu.index} ({gpu.name}): {wording.size(gpu.used)} of "
         f"{wording.size(gpu.total)} in use"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Iterator
 
-from ddpguard._model import view
+from ddpguard._model import facts, view
 from ddpguard._model.majority import grouped
 from ddpguard._model.view import Call, Job, Rank
 
@@ -81,7 +81,7 @@ def _message_conflict(job: Job, entries: list[tuple[Rank, Call]]) -> bool:
     if len(calls) != 2:
         return False
     (receiver, recv), (_, send) = calls["recv"], calls["send"]
-    if any("|None>" in key for key in receiver.positions):  # positions no longer pair them
+    if any(map(facts.is_from_any_rank, receiver.positions)):  # positions no longer pair them
         return False
     if _are_bytes_on_purpose([send, recv]):
         return False

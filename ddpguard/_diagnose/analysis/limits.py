@@ -6,7 +6,7 @@ from typing import Iterable
 
 from ddpguard._diagnose.verdict import Verdict, as_warning
 from ddpguard._diagnose.wording import duration
-from ddpguard._model.finding import Finding
+from ddpguard._model.finding import ERROR, Finding
 from ddpguard._model.view import Job, Rank
 
 _SHARE_OF_GROUP_TIMEOUT = 0.8  # so that the warning is out before torch gives up
@@ -48,7 +48,7 @@ class Limits:
         if self.sections:
             finding.evidence.append(f"this is in the section {self.sections[0]!r}")
         if self.is_over and self.timeout is not None:
-            finding.severity = "error"
+            finding.severity = ERROR
             finding.evidence.append(f"the timeout of {duration(self.timeout)} is up")
             return Verdict(finding)
         if self.timeout is not None and self.timeout < (self.group_timeout or float("inf")):

@@ -126,11 +126,9 @@ class Waits:
     def _message(self, rank: Rank, call: Call) -> Collective:
         channel = call.channel
         assert channel.target is not None
-        prefix = channel.key.rsplit("|", 2)[0]
 
         def count(number: int, source: int | None) -> int:
-            key = f"{prefix}|{source}>{channel.target}|{channel.tag}"
-            return self._reached.get(number, {}).get(key, 0)
+            return self._reached.get(number, {}).get(channel.key_from(source), 0)
 
         if channel.source is None:
             senders = tuple(n for n in channel.members if n != rank.rank)

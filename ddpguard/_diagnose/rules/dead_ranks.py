@@ -12,7 +12,7 @@ from ddpguard._diagnose.rules import causes
 from ddpguard._diagnose.verdict import Verdict, as_warning, new_finding
 from ddpguard._model import advice, facts, view
 from ddpguard._model.facts import Raised
-from ddpguard._model.finding import Finding, Location
+from ddpguard._model.finding import LIKELY, Finding, Location
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Job, Rank
 
@@ -89,7 +89,7 @@ def leftover(waits: Waits) -> Iterator[Verdict]:
     told_to_stop += [r.status.exit.at for r in ranks if r.status.exit and r.status.exit.on_signal]
     if raisers and not any(moment <= first_raise + 0.1 for moment in told_to_stop):
         finding = raised_finding(waits, raisers)
-        finding.confidence = "likely"
+        finding.confidence = LIKELY
         finding.evidence.append(
             "this is often the effect of a fault elsewhere, but no record shows one"
         )
@@ -117,10 +117,6 @@ def _exception(rank: Rank, waits: Waits) -> Raised | None:
 
 def _age(job: Job, moment: float) -> float:
     return max(rank.now for rank in job.ranks) - moment
-
-
-def _out_of_memory(rank: Rank) -> str:
-    return rank.death.out_of_memory if rank.death else ""
 
 
 def has_stranded_ranks(waits: Waits) -> bool:
@@ -193,20 +189,21 @@ def raised_finding(waits: Waits, raisers: list[tuple[Rank, Raised]]) -> Finding:
     )
 
 
-def last_seen(rank: Rank) -> tuple[facts.CallSite | None, str]:
+def last_seen(rank: Rank, label: str = "last seen here") -> tuple[facts.CallSite | None, str]:
+    """Return the rank's latest known place, with `label` unless there is more to say about it."""
     if rank.death is not None and rank.death.site is not None:
         return rank.death.site, "died here"
     call = rank.calls[-1] if rank.calls else None
     if rank.stacks.threads and (call is None or rank.stacks.at > call.at):
-        return rank.stacks.threads[0].site, "last seen here"
+        return rank.stacks.threads[0].site, label
     if call is not None:
         return call.site, f"last call: {wording.doing(call)}"
-    return rank.status.rendezvous.site if rank.status.rendezvous else None, "last seen here"
+    return rank.status.rendezvous.site if rank.status.rendezvous else None, label
 
 
 def died_finding(waits: Waits, dead: list[Rank]) -> Finding:
     rank, numbers = dead[0], wording.numbers(dead)
-    signal, counter = endings.signal_of(rank), _out_of_memory(rank)
+    signal, counter = endings.signal_of(rank), rank.death.out_of_memory if rank.death else ""
     fix = _SIGNAL_FIXES.get(signal or "SIGKILL", "find out who sent this signal to this rank alone")
     how = f"{wording.verb(dead, 'was', 'were')} killed by {signal}"
     if counter:

@@ -73,13 +73,14 @@ def late_visibility(rank: Rank) -> Finding | None:
     )
 
 
-def failed_of_visibility(rank: Rank) -> bool:
+def failed_of_visibility(rank: Rank) -> Finding | None:
     """Once training is under way, only an error about the choice of device counts."""
     raised, message = endings.fatal_exception(rank), _fatal_message(rank)
     if rank.status.devices.late_change is None or (raised and endings.is_effect(raised)):
-        return False
+        return None
     is_early = not rank.step and "cuda" in message.lower()
-    return is_early or bool(_NO_DEVICE.search(message)) or "Duplicate GPU" in message
+    is_about_device = _NO_DEVICE.search(message) or "Duplicate GPU" in message
+    return late_visibility(rank) if is_early or is_about_device else None
 
 
 def missing_device(rank: Rank) -> Finding | None:

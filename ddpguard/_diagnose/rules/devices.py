@@ -26,11 +26,7 @@ def errors(waits: Waits) -> Iterator[Verdict]:
     failed = [rank for rank in ranks if endings.has_failed(rank)]
     rules = (
         device_faults.forked_too_late,
-        lambda rank: (
-            device_faults.late_visibility(rank)
-            if device_faults.failed_of_visibility(rank)
-            else None
-        ),
+        device_faults.failed_of_visibility,
         device_faults.local_rank_ignored,
         device_faults.missing_device,
     )
@@ -40,15 +36,11 @@ def errors(waits: Waits) -> Iterator[Verdict]:
             finding, culprits = found[0][1], [rank for rank, _ in found]
             finding.culprit_ranks = wording.numbers(culprits)
             if finding.code == "too-few-devices":
-                finding.evidence += device_table.rows(_neighbours(job, culprits[0]))
+                finding.evidence += device_table.rows(device_table.neighbours(job, culprits[0]))
             yield Verdict(finding, stops=recovery.is_stuck(waits, culprits))
     yield from _shared(job)
     for rank in failed:
         yield from _pending_share(job, rank)
-
-
-def _neighbours(job: Job, rank: Rank) -> list[Rank]:
-    return [other for other in job.by_rank.values() if other.identity.host == rank.identity.host]
 
 
 def _failed_placing(rank: Rank) -> bool:
@@ -59,12 +51,13 @@ def _failed_placing(rank: Rank) -> bool:
 def _pending_share(job: Job, rank: Rank) -> Iterator[Verdict]:
     """Holds other verdicts back while the neighbours of a rank whose placement failed choose."""
     raised = endings.fatal_exception(rank)
-    local = (
-        int(size) if (size := rank.identity.environ.get("LOCAL_WORLD_SIZE", "")).isdigit() else 1
-    )
+    size = rank.identity.environ.get("LOCAL_WORLD_SIZE", "")
+    local = int(size) if size.isdigit() else 1
     if not raised or not _failed_placing(rank) or rank.process == GONE:
         return
-    decided = sum(device_table.chosen(other) is not None for other in _neighbours(job, rank))
+    decided = sum(
+        device_table.chosen(other) is not None for other in device_table.neighbours(job, rank)
+    )
     if decided < local and rank.since(raised.at) < _NEIGHBOURS_CHOOSE_WITHIN:
         yield Verdict(new_finding("device-shared", "", [], [], [], ""), is_final=False)
 
@@ -93,7 +86,7 @@ def _meet_in_nccl(sharers: list[tuple[Rank, Placement]]) -> bool:
 
 def _sharing(job: Job, sharers: list[tuple[Rank, Placement]], uuid: str) -> Finding:
     ranks = [rank for rank, _ in sharers]
-    numbers, neighbours = wording.numbers(ranks), _neighbours(job, ranks[0])
+    numbers, neighbours = wording.numbers(ranks), device_table.neighbours(job, ranks[0])
     available = sorted({gpu for rank in neighbours for gpu in device_table.visible_to(rank) or []})
     ignored = device_faults.ignoring_local_rank(ranks, sharers[0][1].ordinal)
     code, summary = "device-shared", f"{name_ranks(numbers)} all use the same GPU ({uuid[:12]})"
@@ -177,7 +170,7 @@ def _shared_memory(job: Job, ranks: list[Rank]) -> Iterator[Verdict]:
     total = ranks[0].status.devices.shm_total if ranks else None
     if total is None:
         return
-    local = _neighbours(job, ranks[0])
+    local = device_table.neighbours(job, ranks[0])
     on_nccl = [r for r in local if r.status.rendezvous and "nccl" in r.status.rendezvous.backend]
     uses_shm = len(on_nccl) > 1 and ranks[0].identity.environ.get("NCCL_SHM_DISABLE") != "1"
     if uses_shm and total < _SHM_PER_NCCL_RANK * len(on_nccl):

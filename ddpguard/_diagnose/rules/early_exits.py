@@ -70,17 +70,23 @@ def _failed_exit(waits: Waits, gone: list[Rank]) -> Iterator[Verdict]:
         yield Verdict(_exited(quitters, []), stops=recovery.is_stuck(waits, quitters))
 
 
+def _exit_in_script(rank: Rank) -> facts.Exit | None:
+    """Return the rank's exit if the user's own code asked for it, as with `sys.exit(0)`."""
+    ending = rank.status.exit or rank.status.leaving
+    if ending and ending.status is not None and ending.site and wording.user_frames(ending.site):
+        return ending
+    return None
+
+
 def _how(rank: Rank) -> tuple[str, facts.CallSite | None, str]:
     """What it did, where, and that place's label."""
     status, code = rank.status, endings.exit_status(rank)
-    with_status = "" if code is None else f" with status {code}"
-    ending = status.exit or status.leaving
-    if ending and ending.status is not None and ending.site and wording.user_frames(ending.site):
+    if ending := _exit_in_script(rank):
         return f"exited with status {ending.status}", ending.site, "exits"
     if status.leaving and status.leaving.site and wording.user_frames(status.leaving.site):
         return "destroyed the process group", status.leaving.site, "leaves"
     call = rank.calls[-1] if rank.calls else None
-    what = f"exited{with_status}" if code else "reached the end of the script"
+    what = f"exited with status {code}" if code else "reached the end of the script"
     return what, call.site if call else None, f"last call: {wording.doing(call)}" if call else ""
 
 
@@ -114,9 +120,7 @@ def _explain(waits: Waits, leavers: list[Rank], waiters: list[Wait]) -> Finding:
     earlier = parting and mismatch.explain_parting(parting, call)
     if earlier:
         return earlier
-    if (_how(leaver)[2] == "exits" and not _exits_at_the_end(leaver)) or endings.exit_status(
-        leaver
-    ):
+    if _exits_midway(leaver) or endings.exit_status(leaver):
         return finding
     needy = wording.numbers(wait.rank for wait in waiters)
     is_minority = len(needy) + len(waiters[0].collective.absent) - len(leavers) < len(leavers)
@@ -148,9 +152,8 @@ def _explain(waits: Waits, leavers: list[Rank], waiters: list[Wait]) -> Finding:
     return finding
 
 
-def _exits_at_the_end(rank: Rank) -> bool:
-    """As in `sys.exit(main())`."""
-    ending = rank.status.exit or rank.status.leaving
-    site = ending.site if ending else None
-    frames = wording.user_frames(site) if site else []
-    return len(frames) == 1 and all("__main__" in block.text for block in frames[0].blocks)
+def _exits_midway(rank: Rank) -> bool:
+    """Return whether the script asked to exit, other than at its end as in `sys.exit(main())`."""
+    ending = _exit_in_script(rank)
+    frames = wording.user_frames(ending.site) if ending and ending.site else []
+    return len(frames) > 1 or any("__main__" not in b.text for f in frames for b in f.blocks)

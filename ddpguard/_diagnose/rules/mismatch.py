@@ -174,7 +174,7 @@ def fix_for_lone_call(call: Call, condition: Block | None) -> str:
         return where + call.site.role.fix
     if condition is not None:
         return f"every rank must make this call; move it out of `{condition.text}`"
-    if "(" in call.site.module:
+    if call.site.is_in_submodule:
         return (
             f"{call.site.module} communicates, so every rank must run it on every step, "
             "with a dummy input if it has no data"
@@ -197,9 +197,8 @@ def _operations(sides: list[Side]) -> Finding:
     lone = lone or [pair for pair in pairs if pair[1] is not None]
     named = [p for p in pairs if p[0].call.site.role and p[0].call.site.role.fix]
     named.sort(key=lambda pair: not wording.conditions(pair[0].call.site))
-    side, condition = (
-        lone or named or [p for p in pairs if "(" in p[0].call.site.module] or pairs
-    )[0]
+    in_submodule = [pair for pair in pairs if pair[0].call.site.is_in_submodule]
+    side, condition = (lone or named or in_submodule or pairs)[0]
     is_two_models = all(side.call.signature.op == view.DDP_GRADIENTS for side in sides)
     notes = ["the backward passes belong to different DDP models" if is_two_models else ""]
     fix = fix_for_lone_call(side.call, condition)

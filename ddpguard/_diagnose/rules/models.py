@@ -9,10 +9,10 @@ from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis.disagreements import Disagreement
 from ddpguard._diagnose.verdict import PATIENCE, Verdict, new_finding
 from ddpguard._model import advice, view
-from ddpguard._model.facts import Model, TensorInfo
+from ddpguard._model.facts import Model, TensorInfo, members_in
 from ddpguard._model.finding import Finding
 from ddpguard._model.majority import has_majority, minority, sides_of
-from ddpguard._model.ranks import name_ranks, parse_ranges
+from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Job, Rank
 
 _MOST_DIFFERENCES = 5
@@ -62,7 +62,7 @@ def verdicts(job: Job) -> Iterator[Verdict]:
         ]
         if _is_refused(built) and all(call.state == view.DONE for _, call in calls):
             continue  # the script caught that, and the failed call is no longer on record
-        members = parse_ranges(model.channel.split("|")[1])
+        members = members_in(model.channel)
         is_complete = len(built) >= sum(number in job.by_rank for number in members)
         ages = [rank.since(call.at) for rank, call in calls]
         is_old = min(ages, default=0.0) >= PATIENCE
@@ -88,9 +88,7 @@ def _is_harmless(models: list[Model]) -> bool:
     def parameters(model: Model) -> list[TensorInfo]:
         return [tensor for tensor in model.tensors if tensor.kind != "buffer"]
 
-    if all(parameters(model) == parameters(models[0]) for model in models):
-        return not any(model.shares_buffers for model in models)
-    return False
+    return all(parameters(m) == parameters(models[0]) and not m.shares_buffers for m in models)
 
 
 def behind(job: Job, disagreement: Disagreement) -> Finding | None:

@@ -13,7 +13,7 @@ from ddpguard._diagnose.rules import dead_ranks, deadlock
 from ddpguard._diagnose.verdict import Verdict, new_finding
 from ddpguard._model import advice, view
 from ddpguard._model.facts import CallSite
-from ddpguard._model.finding import Finding, Location, Stack
+from ddpguard._model.finding import ERROR, Finding, Location, Stack
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Job, Rank
 
@@ -105,7 +105,7 @@ def timed_out(waits: Waits) -> Iterator[Verdict]:
     finding = _explain(waits, late, passed, max(wait.seconds for wait in gave_up))
     if finding is not None:
         names = name_ranks(wait.rank.rank for wait in gave_up)
-        finding.severity = "error"
+        finding.severity = ERROR
         finding.evidence.append(f"torch's timeout then ended {names}, which only waited")
         yield Verdict(finding)
 
@@ -124,19 +124,19 @@ def _explain(waits: Waits, late: list[Rank], passed: list[Wait], seconds: float)
     if any(wait.collective.unknown for wait in waiters):
         return _unseen(waits.job, waiters, seconds)
     arrived = [wait for wait in waiters if not wait.collective.absent]
-    if len(arrived) == len(waiters) or any(wait.seconds >= seconds for wait in arrived):
-        if _have_disagreed(waits.job, arrived):
-            return _out_of_step(arrived, seconds)
+    if len(arrived) != len(waiters) and all(wait.seconds < seconds for wait in arrived):
+        what = "for one another"
+        note = "a rank whose call is only queued, or has a time limit, could still go on"
+        fix = "make the calls on all groups, CPU and GPU alike, in one order on all ranks"
+    elif _have_disagreed(waits.job, arrived):
+        waiters, what = arrived, "in calls that do not match"
+        note = "they have made different calls on this group, here or earlier"
+        fix = "make the same calls in the same order on every rank"
+    else:
         return _transport(arrived, seconds)
-    return new_finding(
-        "deadlock",
-        f"the ranks seem to wait for one another; {_waiting(waiters, seconds)}",
-        [wait.rank.rank for wait in waiters],
-        _wait_locations(waiters),
-        ["a rank whose call is only queued, or has a time limit, could still go on"],
-        "make the calls on all groups, CPU and GPU alike, in one order on all ranks",
-        proven=False,
-    )
+    summary = f"the ranks seem to wait {what}; {_waiting(waiters, seconds)}"
+    ranks, locations = [wait.rank.rank for wait in waiters], _wait_locations(waiters)
+    return new_finding("deadlock", summary, ranks, locations, [note], fix, proven=False)
 
 
 def _have_disagreed(job: Job, waiters: list[Wait]) -> bool:
@@ -144,18 +144,6 @@ def _have_disagreed(job: Job, waiters: list[Wait]) -> bool:
     parted = {found.sides[0].call.channel.key for found in disagreements.find(job)}
     parted.update(disagreements.out_of_step(job))
     return any(wait.call.channel.key in parted for wait in waiters)
-
-
-def _out_of_step(waiters: list[Wait], seconds: float) -> Finding:
-    return new_finding(
-        "deadlock",
-        f"the ranks seem to wait in calls that do not match; {_waiting(waiters, seconds)}",
-        [wait.rank.rank for wait in waiters],
-        _wait_locations(waiters),
-        ["they have made different calls on this group, here or earlier"],
-        "make the same calls in the same order on every rank",
-        proven=False,
-    )
 
 
 def _waiting(waiters: list[Wait], seconds: float) -> str:
@@ -207,7 +195,7 @@ def _stalled(late: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
     alike = wording.grouped(late, lambda rank: wording.line_key(dead_ranks.last_seen(rank)[0]))
     for ranks in list(alike.values())[: wording.MOST_SIDES]:
         rank, name = ranks[0], name_ranks(wording.numbers(ranks))
-        site, label = dead_ranks.last_seen(rank)
+        site, label = dead_ranks.last_seen(rank, "is here")
         busy = [worker for worker in rank.workers if not _is_idle(worker.site)]
         if site is not None and _is_loading(site):
             places += [(r.rank, w.site, "in a DataLoader worker") for r in ranks for w in busy]
@@ -216,7 +204,7 @@ def _stalled(late: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
                 "find what blocks the data set's read; DataLoader(timeout=...) turns it "
                 "into an error"
             )
-        places += [(r.rank, site, "is here" if label == "last seen here" else label) for r in ranks]
+        places += [(r.rank, site, label) for r in ranks]
         stacks += [
             wording.stack(f"{name}, {thread.name}", thread.site) for thread in rank.stacks.threads
         ]

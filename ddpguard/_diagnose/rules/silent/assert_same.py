@@ -9,7 +9,7 @@ from ddpguard._diagnose.rules.silent import replicas
 from ddpguard._diagnose.verdict import Verdict, new_finding
 from ddpguard._model.finding import Finding
 from ddpguard._model.majority import minority
-from ddpguard._model.secrets import mask_difference
+from ddpguard._model.secrets import mask, mask_value
 from ddpguard._model.training import AssertedValue
 from ddpguard._model.view import Job
 
@@ -34,6 +34,11 @@ def verdicts(job: Job) -> Iterator[Verdict]:
             return
 
 
+def _values(path: str, texts: Mapping[int, str]) -> str:
+    """Say which ranks have which value. An old record may hold values that were never masked."""
+    return replicas.describe(texts, lambda text: mask_value(path, text))
+
+
 def _leaves(claims: Mapping[int, AssertedValue]) -> list[str]:
     parsed = {
         text: dict(line.partition("\t")[::2] for line in text.splitlines())
@@ -43,13 +48,11 @@ def _leaves(claims: Mapping[int, AssertedValue]) -> list[str]:
         return []
     paths = dict.fromkeys(path for leaves in parsed.values() for path in leaves)
     differing = [path for path in paths if len({each.get(path) for each in parsed.values()}) > 1]
-    return [
-        f"{next(iter(claims.values())).name}{path} is "
-        + replicas.describe(
-            {n: parsed[claim.leaves].get(path, "missing") for n, claim in claims.items()}
-        )
-        for path in differing[:_MOST_LEAVES]
-    ]
+    name, lines = next(iter(claims.values())).name, []
+    for path in differing[:_MOST_LEAVES]:
+        texts = {n: parsed[claim.leaves].get(path, "missing") for n, claim in claims.items()}
+        lines.append(f"{mask(name + path)} is {_values(name + path, texts)}")
+    return lines
 
 
 def _finding(claims: Mapping[int, AssertedValue]) -> Finding:
@@ -57,22 +60,21 @@ def _finding(claims: Mapping[int, AssertedValue]) -> Finding:
     sides = replicas.sides_by({n: claim.digest for n, claim in claims.items()})
     when = f" at step {first.step}" if first.step else ""
     evidence = _leaves(claims)
-    how = (
-        evidence.pop(0)
-        if evidence
-        else replicas.describe({n: claim.text for n, claim in claims.items()})
-    )
-    summary = f"`{first.name}` differs between ranks{when}: {how}"
+    texts = {n: claim.text for n, claim in claims.items()}
+    how = evidence.pop(0) if evidence else _values(first.name, texts)
+    summary = f"`{mask(first.name)}` differs between ranks{when}: {how}"
     if len({claim.history for claim in claims.values()}) > 1:
         evidence.append(f"this is call {first.number}; it also differed in one no longer on record")
     if len(sides) == 1:
         sides = replicas.sides_by({n: claim.history for n, claim in claims.items()})
-        summary = f"`{first.name}` differed between ranks in an earlier call, and is equal{when}"
+        summary = (
+            f"`{mask(first.name)}` differed between ranks in an earlier call, and is equal{when}"
+        )
     return new_finding(
         "values-differ",
-        mask_difference(summary),  # a record may hold values that were never masked
+        summary,
         minority(sides),
         wording.locate_all((n, claim.site, "") for n, claim in claims.items()),
-        list(map(mask_difference, evidence)),
+        evidence,
         "compute it from what all ranks share, or compute it on one and broadcast it",
     )

@@ -55,7 +55,7 @@ def _finding(group: Replicas, spoilt: NonFinite, finite_at: int) -> Finding:
     # Spoilt weights make every rank's loss non-finite at once.
     is_effect = len(origins) == len(group.ranks) and finite_at < step
     if origins and earliest < spoilt.update:
-        fed = {number: bad for number, bad in origins.items() if _came_with_input(bad)}
+        fed = {number: bad for number, bad in origins.items() if bad.came_with_input}
         if fed or not is_effect:
             return _from_forward(fed or origins, len(group.ranks), reached)
     when = f"in step {step - 1}" if origins else f"between steps {finite_at} and {spoilt.step}"
@@ -76,10 +76,6 @@ def _finding(group: Replicas, spoilt: NonFinite, finite_at: int) -> Finding:
     )
 
 
-def _came_with_input(bad: BadLoss) -> bool:
-    return any("mask" not in text.rpartition(" held ")[2] for text in bad.inputs or ())
-
-
 def _from_forward(origins: dict[int, BadLoss], size: int, reached: str) -> Finding:
     bad = min(origins.values(), key=lambda each: each.step)
     source = "; ".join(bad.inputs or ())
@@ -87,7 +83,7 @@ def _from_forward(origins: dict[int, BadLoss], size: int, reached: str) -> Findi
         "look at that batch's targets, and for a log, a division or an overflow in the forward "
         "pass or the loss; a learning rate that is too high does it too"
     )
-    if _came_with_input(bad):
+    if bad.came_with_input:
         source = f"it came in with the input: {source}"
         fix = "find the bad sample in that rank's batch, and check samples in the data set"
     elif bad.inputs is None:
