@@ -141,9 +141,7 @@ def main(subjects: Sequence[str], as_json: bool) -> int:
     elif len(subjects) > 1:
         raise LogError("give either logs or one code")
     elif as_json:
-        output = json.dumps(
-            {"schema": SCHEMA, **dataclasses.asdict(PAGES[codes[0]])}, indent=2
-        )
+        output = json.dumps({"schema": SCHEMA, **dataclasses.asdict(PAGES[codes[0]])}, indent=2)
     else:
         output = manual.as_text(codes[0])
     print(output)

@@ -1,1 +1,1 @@
-"""Pure rules from records to findings. No torch, no files, no clock."""
+"""Turns the records of a job into findings. It uses no torch, no files and no clock."""

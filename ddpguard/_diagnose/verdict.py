@@ -1,4 +1,4 @@
-"""A finding, with what the monitor needs to know to act on it."""
+"""Builds findings, and pairs each with what the monitor needs to know to act on it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ddpguard._model.codes import CODES
 from ddpguard._model.finding import ERROR, LIKELY, PROVEN, WARNING, Finding, Location, Stack
 from ddpguard._model.view import Call, Rank
 
-PATIENCE = 1.0  # how long a disagreement waits for the ranks that have not taken a side
+GRACE_PERIOD = 1.0  # how long a disagreement waits for the ranks that have not taken a side
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Calls, call chains and times, in the user's terms."""
+"""Describes calls, call stacks and times in the user's terms."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def is_ddp(call: Call) -> bool:
 
 
 def name_of(call: Call) -> str:
-    """`all_reduce` in backticks, or a phase of DDP."""
+    """Name the call, as `all_reduce` in backticks or as a phase of DDP."""
     if is_ddp(call):
         return _DDP_PHASES[call.signature.op][0]
     if call.site.role is not None:
@@ -109,7 +109,7 @@ def user_frames(site: CallSite) -> list[Frame]:
 
 
 def locate(ranks: Iterable[int], site: CallSite | None, what: str = "") -> list[Location]:
-    """The user's line, followed by the lines that called it."""
+    """Return the user's line, followed by the lines that called it."""
     frames = (user_frames(site) or list(site.frames[:1])) if site else []
     ordered = sorted(set(ranks))
     return [
@@ -119,7 +119,7 @@ def locate(ranks: Iterable[int], site: CallSite | None, what: str = "") -> list[
 
 
 def locate_all(places: Iterable[tuple[int, CallSite | None, str]]) -> list[Location]:
-    """Ranks that are alike share a line."""
+    """Locate each rank's call stack. Ranks with the same stack and label share a location."""
     alike = grouped(places, lambda place: (line_key(place[1]), place[2]))
     return [
         location
@@ -156,7 +156,7 @@ def conditions(site: CallSite) -> list[Block]:
 
 
 def rank_condition(site: CallSite, others: Iterable[CallSite] = ()) -> Block | None:
-    """An `if` around the call that names a rank, and that is not also around the others."""
+    """Return an `if` around the call that names a rank, and is not also around `others`."""
     shared = {block for other in others for block in conditions(other)}
     named = (block for block in conditions(site) if _NAMES_A_RANK.search(block.text))
     return next((block for block in named if block not in shared), None)
@@ -168,7 +168,7 @@ def loops(site: CallSite) -> list[Block]:
 
 
 def exception(raised: Raised) -> str:
-    """One line. An error passed on from a DataLoader worker has its gist last."""
+    """Describe an exception in one line. One from a DataLoader worker has its gist last."""
     lines = [line.strip() for line in raised.message.splitlines() if line.strip()]
     gist = (lines[-1] if lines[0].startswith("Caught ") else lines[0]) if lines else ""
     gist = gist[len(raised.kind) + 2 :] if gist.startswith(f"{raised.kind}: ") else gist

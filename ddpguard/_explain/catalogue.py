@@ -1,7 +1,7 @@
-"""Every known message. Of two that match at one place, the earlier entry wins."""
+"""Lists every known message. Of two that match at one place, the earlier entry wins."""
 
 from ddpguard._explain import known_collectives, known_devices, known_launchers, known_setup
-from ddpguard._explain.signature import Role, Signature
+from ddpguard._explain.signature import KnownMessage, Role
 from ddpguard._model import advice
 
 SIGNATURES = (
@@ -11,7 +11,7 @@ SIGNATURES = (
     *known_launchers.SIGNATURES,
 )
 # Stands for an exception that no entry knows.
-EXCEPTION = Signature(
+EXCEPTION = KnownMessage(
     "exception",
     Role.CAUSE,
     "",

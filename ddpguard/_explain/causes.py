@@ -1,4 +1,4 @@
-"""Findings from messages that name a fault by themselves."""
+"""Builds findings from messages that name a fault by themselves."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _failed_with_exception(job: Job, log: str) -> list[int]:
 
 
 def _speakers(job: Job, alike: list[Clue]) -> list[int]:
-    """Old torch marks no lines; if nothing else was raised, the launcher tells whose they were."""
+    """Return the ranks that printed the messages. On old torch only the launcher tells."""
     if ranks := ranks_of(alike):
         return ranks
     first = alike[0]
@@ -92,7 +92,7 @@ def _refine_device(finding: Finding, job: Job, alike: list[Clue]) -> None:
 
 
 def explain(job: Job, alike: list[Clue], may_prove: bool) -> Finding:
-    """`alike` are the clues of one fault, the most telling first."""
+    """Build the finding for one fault from its log matches, the most telling of which is first."""
     first, signature = alike[0], alike[0].signature
     speakers = _speakers(job, alike)
     named = [int(rank) for rank in re.findall(r"\d+", first.fields.get("culprits", ""))]
@@ -131,7 +131,7 @@ def explain(job: Job, alike: list[Clue], may_prove: bool) -> Finding:
 
 
 def ignored_local_rank(job: Job, alike: list[Clue]) -> Finding | None:
-    """torchrun passes no --local_rank, so a script that uses that argument has its default."""
+    """Find a script that reads --local_rank under torchrun, and so has only its default."""
     if alike[0].signature.code != "device-shared":
         return None
     using = re.compile(r"\b(?:args?|opts?|FLAGS)\.local_rank\b")

@@ -1,4 +1,4 @@
-"""One known message or exception, as found in a log."""
+"""Defines a clue: one match of a known message, or one exception, in a log."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Iterable
 
 from ddpguard._explain.lines import Speaker
-from ddpguard._explain.signature import Role, Signature
-from ddpguard._explain.tracebacks import Frame
+from ddpguard._explain.signature import KnownMessage, Role
+from ddpguard._explain.tracebacks import LogFrame
 from ddpguard._model.finding import ERROR, LIKELY, Finding, Location
 from ddpguard._model.ranks import name_ranks
 
@@ -16,7 +16,7 @@ _MOST_PLACES, _MOST_CALLERS = 4, 2
 
 @dataclass(eq=False)
 class Clue:
-    signature: Signature
+    signature: KnownMessage
     fields: dict[str, str]
     log: str
     line: int
@@ -25,7 +25,7 @@ class Clue:
     speaker: Speaker
     rank: int | None = None  # global, once the whole log is read
     exception: str = ""
-    frames: list[Frame] = field(default_factory=list)
+    frames: list[LogFrame] = field(default_factory=list)
     process: int | None = None  # the index that mp.spawn gave
     goes_on: bool = False  # training output follows
 
@@ -45,7 +45,7 @@ class Clue:
         return int(self.fields[name]) if name in self.fields else None
 
     def precedes(self, other: Clue) -> bool:
-        """Lines of different logs have no order."""
+        """Return whether this comes first in the same log. Different logs have no order."""
         return self.log == other.log and self.offset < other.offset
 
 
@@ -59,8 +59,8 @@ def who(clues: Iterable[Clue]) -> str:
 
 
 def locate(clues: Iterable[Clue], doing: str = "") -> list[Location]:
-    """The user's innermost lines, with the ranks that were at each."""
-    places: dict[tuple[str, int], tuple[list[Frame], list[Clue]]] = {}
+    """Return the user's innermost lines, with the ranks that were at each."""
+    places: dict[tuple[str, int], tuple[list[LogFrame], list[Clue]]] = {}
     for clue in clues:
         if frames := [frame for frame in clue.frames if frame.is_users]:
             places.setdefault(frames[0][:2], (frames, []))[1].append(clue)

@@ -22,7 +22,7 @@ class Diagnosis:
 
 
 def _faults(clues: list[Clue]) -> list[list[Clue]]:
-    """Clues that tell one story, in the order of the logs."""
+    """Group the log matches that tell of one fault, in the order of the logs."""
     faults: dict[tuple[str, str], list[Clue]] = {}
     for clue in clues:
         signature = clue.signature
@@ -32,7 +32,7 @@ def _faults(clues: list[Clue]) -> list[list[Clue]]:
 
 
 def _firsts(*kinds: list[Clue]) -> dict[str, int]:
-    """Where the first of these clues is, in each log that has one."""
+    """Return the offset of the first of these matches, in each log that has one."""
     firsts: dict[str, int] = {}
     for clue in itertools.chain(*kinds):
         firsts[clue.log] = min(clue.offset, firsts.get(clue.log, clue.offset))
@@ -44,7 +44,7 @@ def _after(clue: Clue, firsts: dict[str, int]) -> bool:
 
 
 def _place(clue: Clue) -> object:
-    """An exception that a script survived is taken as handled wherever it is raised again."""
+    """Identify an exception by its place: once survived, it counts as handled there again."""
     return (clue.name, clue.exception.partition(":")[0], *clue.frames) if clue.frames else clue
 
 
@@ -90,7 +90,7 @@ class _Evidence:
 
 
 def _seems_handled(alike: list[Clue]) -> bool:
-    """Training output follows, so something else probably ended the job."""
+    """Return whether training output follows, so that something else probably ended the job."""
     return all(clue.goes_on and clue.speaker.rank is None for clue in alike)
 
 
@@ -105,7 +105,7 @@ def _from_causes(job: Job, found: _Evidence) -> list[Finding]:
 
 
 def _without_cause(job: Job, found: _Evidence) -> Finding | None:
-    """From the most telling kind of evidence that there is."""
+    """Build a finding from the most telling evidence there is, when no message names a cause."""
     waits = _firsts(found.waits)
     if deaths := [death for death in found.deaths if not _after(death, waits)]:
         return endings.died(job, deaths, may_prove=not (waits or found.symptoms or found.vague))

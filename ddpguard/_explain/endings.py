@@ -1,4 +1,4 @@
-"""Findings from how processes ended, for logs in which no message names the fault."""
+"""Builds findings from how processes ended, for logs in which no message names the fault."""
 
 from __future__ import annotations
 
@@ -110,7 +110,7 @@ def lost_peer(job: Job, effects: list[Clue]) -> Finding:
 
 
 def never_started(job: Job) -> Finding | None:
-    """Lightning prints a line for each rank that reaches set-up, and one more once all have."""
+    """Find ranks that never came, from the line that Lightning prints for each one that does."""
     members = job.named("lightning-member")
     is_running = job.named("lightning-ready", "lightning-ready-old") or any(
         m.goes_on for m in members

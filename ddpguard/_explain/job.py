@@ -1,4 +1,4 @@
-"""What the logs tell about the job itself: its ranks, and how each ended."""
+"""Works out from the logs which ranks the job had, and how each ended."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SHELL_OFFSET = 128
 
 
 def signal_of(exit_: Clue) -> str:
-    """Empty if the process ended by itself."""
+    """Return the signal that ended the process, or "" if it ended by itself."""
     if "signal" in exit_.fields:
         return exit_.fields["signal"]
     status = exit_.number("status") or 0
@@ -52,21 +52,21 @@ class Job:
         return [clue for clue in self.clues if clue.role in roles]
 
     def own_exits(self) -> list[Clue]:
-        """Without the processes that their launcher ended."""
+        """Return the exits, without those of processes that their launcher ended."""
         stops = self.named("torchrun-closing", "torchrun-forcing")
         stopped = {(stop.log, stop.fields["pid"]) for stop in stops}
         exits = self.having(Role.EXIT)
         return [exit_ for exit_ in exits if (exit_.log, exit_.fields.get("pid")) not in stopped]
 
     def first_failure(self) -> Clue | None:
-        """What torchrun calls the root cause."""
+        """Return the exit that torchrun calls the root cause."""
         return next(
             iter(self.named("torchrun-failed") or self.named("torchrun-summary")[-1:]), None
         )
 
 
 def _local_size(clues: list[Clue]) -> int:
-    """How many processes this log's torchrun had."""
+    """Return how many processes this log's torchrun had."""
     failures = [clue for clue in clues if clue.name == "torchrun-failed"]
     if len(failures) > 1:  # later attempts have other pids
         clues = [clue for clue in clues if clue.offset <= failures[0].offset]
@@ -78,7 +78,7 @@ def _local_size(clues: list[Clue]) -> int:
 
 
 def _number_ranks(log: str, clues: list[Clue], tasks_are_ranks: bool) -> range:
-    """Gives each clue its global rank. Returns the ranks that the log's launcher had."""
+    """Give each log match its global rank, and return the ranks that the log's launcher had."""
     summaries = [clue for clue in clues if clue.name == "torchrun-summary"]
     by_pid = {clue.fields["pid"]: int(clue.fields["rank"]) for clue in summaries}
     offsets = {int(clue.fields["rank"]) - int(clue.fields["local"]) for clue in summaries}

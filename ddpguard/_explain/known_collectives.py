@@ -1,6 +1,6 @@
-"""What the NCCL watchdog, gloo, NCCL and DDP's reducer print once a job runs."""
+"""Lists what the NCCL watchdog, gloo, NCCL and DDP's reducer print once a job runs."""
 
-from ddpguard._explain.signature import Role, Signature
+from ddpguard._explain.signature import KnownMessage, Role
 from ddpguard._model import advice
 
 _WORK = (
@@ -14,21 +14,21 @@ _IN_ERROR = r"(?:Error|what\(\)):"
 _BY_TORCH = r"gloo|[Ss]tore|Dist\w+Error|RuntimeError: $|NCCL"
 
 SIGNATURES = (
-    Signature(
+    KnownMessage(
         "watchdog-timeout",
         Role.WAIT,
         "Watchdog caught collective operation timeout",
         rf"(?:: {_WORK}|(?=: Work))",
         lead=_GROUP_RANK,
     ),
-    Signature(
+    KnownMessage(
         "blocking-wait",
         Role.WAIT,
         "Work WorkNCCL(",
         _WORK[len(r"WorkNCCL\(") :] + " timed out in blocking wait",
         lead=_GROUP_RANK,
     ),
-    Signature(
+    KnownMessage(
         "blocking-wait-old",
         Role.WAIT,
         "Caught collective operation timeout:",
@@ -36,7 +36,7 @@ SIGNATURES = (
         lead=_GROUP_RANK,
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.FACT,
             start,
@@ -46,21 +46,21 @@ SIGNATURES = (
         )
         for name, start in (("progress", "last enqueued"), ("progress-on-dump", "Last enqueued"))
     ),
-    Signature(
+    KnownMessage(
         "work-timeout",
         Role.WAIT,
         "Timeout at NCCL work:",
         r" (?P<number>\d{1,15})\b",
         lead=_GROUP_RANK,
     ),
-    Signature(
+    KnownMessage(
         "gloo-timeout",
         Role.WAIT,
         "Timed out waiting",
         r" (?P<ms>\d{1,15})ms for (?:recv|send) operation to complete",
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.SYMPTOM,
             start,
@@ -92,7 +92,7 @@ SIGNATURES = (
         )
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.VAGUE,
             start,
@@ -111,7 +111,7 @@ SIGNATURES = (
             ("watchdog-stuck", "watchdog got stuck for", r" \d+ seconds"),
         )
     ),
-    Signature(
+    KnownMessage(
         "gloo-size",
         Role.CAUSE,
         "op.preamble.length <= op.nbytes.",
@@ -123,7 +123,7 @@ SIGNATURES = (
         "an innocent one",
         fix=advice.FIND_MISMATCH,
     ),
-    Signature(
+    KnownMessage(
         "gloo-uneven",
         Role.CAUSE,
         "invalid tensor size at index",
@@ -133,7 +133,7 @@ SIGNATURES = (
         blames_speaker=True,
         summary="{who} passed tensors of different sizes to one call, which gloo refuses",
     ),
-    Signature(
+    KnownMessage(
         "fingerprints",
         Role.CAUSE,
         "Detected mismatch between collectives on ranks",
@@ -141,7 +141,7 @@ SIGNATURES = (
         fix=advice.FIND_MISMATCH,
         summary="torch's debug check found the ranks in calls that do not match",
     ),
-    Signature(
+    KnownMessage(
         "accelerate-shapes",
         Role.CAUSE,
         "Cannot apply desired operation due to shape mismatches",
@@ -151,7 +151,7 @@ SIGNATURES = (
         fix="pad to a common size, with accelerator.pad_across_processes",
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             role,
             start,
@@ -173,7 +173,7 @@ SIGNATURES = (
         )
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.CAUSE,
             start,
@@ -192,7 +192,7 @@ SIGNATURES = (
             ("object-empty", "EOFError: Ran out of input", ""),
         )
     ),
-    Signature(
+    KnownMessage(
         "loss-keys",
         Role.CAUSE,
         "loss log variables are different across GPUs",
@@ -202,7 +202,7 @@ SIGNATURES = (
         note="this is also reported together with a NaN loss",
         fix="return every key on every rank, with a zero loss where there is no target",
     ),
-    Signature(
+    KnownMessage(
         "unused-named",
         Role.CAUSE,
         "Parameters which did not receive grad for rank",
@@ -213,7 +213,7 @@ SIGNATURES = (
         fix=advice.UNUSED,
         summary="on {who}, the loss did not depend on {names}",
     ),
-    Signature(
+    KnownMessage(
         "unused-indices",
         Role.CAUSE,
         "Parameter indices which did not receive grad for rank",
@@ -225,7 +225,7 @@ SIGNATURES = (
         summary="on {who}, the loss did not depend on some parameters, such as number {indices}",
         note="TORCH_DISTRIBUTED_DEBUG=INFO, or `ddpguard run`, gives their names",
     ),
-    Signature(
+    KnownMessage(
         "unused",
         Role.CAUSE,
         "Expected to have finished reduction in the prior iteration",
@@ -234,7 +234,7 @@ SIGNATURES = (
         fix=advice.UNUSED,
         summary="on {who}, a backward pass left parameters without a gradient",
     ),
-    Signature(
+    KnownMessage(
         "ready-twice",
         Role.CAUSE,
         "Expected to mark a variable ready only once",
@@ -244,7 +244,7 @@ SIGNATURES = (
         fix="use checkpoint(..., use_reentrant=False) or static_graph=True, and use no "
         "parameter outside the wrapped forward",
     ),
-    Signature(
+    KnownMessage(
         "graph-changed",
         Role.CAUSE,
         "Your training graph has changed in this iteration",
@@ -253,7 +253,7 @@ SIGNATURES = (
         summary="on {who}, the parameters in use changed although static_graph=True",
         fix="drop static_graph=True, and pass find_unused_parameters=True",
     ),
-    Signature(
+    KnownMessage(
         "no-parameters",
         Role.VAGUE,
         "DDP expects same model across all ranks, but Rank",
@@ -263,7 +263,7 @@ SIGNATURES = (
         note="a count such as 0 is what a failed call leaves behind; the models may well be equal",
         fix=advice.FIRST_CALL,
     ),
-    Signature(
+    KnownMessage(
         "parameter-count",
         Role.CAUSE,
         "DDP expects same model across all ranks, but Rank",
@@ -274,7 +274,7 @@ SIGNATURES = (
         summary="the ranks built different models: {ours} parameters on rank {one}, "
         "{theirs} on rank {other}",
     ),
-    Signature(
+    KnownMessage(
         "parameter-shape",
         Role.CAUSE,
         "appears not to match",
@@ -286,7 +286,7 @@ SIGNATURES = (
             "the ranks built different models: a parameter has other {what} on {who} than on rank 0"
         ),
     ),
-    Signature(
+    KnownMessage(
         "sync-batch-norm",
         Role.CAUSE,
         "SyncBatchNorm layers only work with GPU modules",
@@ -296,7 +296,7 @@ SIGNATURES = (
         blames_speaker=True,
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.SYMPTOM,
             start,
@@ -314,29 +314,29 @@ SIGNATURES = (
             ("infiniband-new", "NET/IB: Got completion"),
         )
     ),
-    Signature("gloo-closed", Role.EFFECT, "Connection closed by peer", lead=_BY_TORCH),
-    Signature("reset", Role.EFFECT, "Connection reset by peer", lead=_BY_TORCH),
-    Signature("broken-pipe", Role.EFFECT, "Broken pipe", lead=_BY_TORCH),
-    Signature("store-closed", Role.EFFECT, "ailed to recv, got 0 bytes"),
-    Signature("nccl-closed", Role.EFFECT, "Connection closed by remote peer"),
-    Signature("nccl-remote", Role.EFFECT, "ncclRemoteError:", " A call failed"),
-    Signature(
+    KnownMessage("gloo-closed", Role.EFFECT, "Connection closed by peer", lead=_BY_TORCH),
+    KnownMessage("reset", Role.EFFECT, "Connection reset by peer", lead=_BY_TORCH),
+    KnownMessage("broken-pipe", Role.EFFECT, "Broken pipe", lead=_BY_TORCH),
+    KnownMessage("store-closed", Role.EFFECT, "ailed to recv, got 0 bytes"),
+    KnownMessage("nccl-closed", Role.EFFECT, "Connection closed by remote peer"),
+    KnownMessage("nccl-remote", Role.EFFECT, "ncclRemoteError:", " A call failed"),
+    KnownMessage(
         "nccl-remote-text", Role.EFFECT, "remote process exited or there was a network error"
     ),
-    Signature("rendezvous-lost", Role.EFFECT, "RendezvousConnectionError:", " The connection"),
-    Signature("rendezvous-closed", Role.EFFECT, "RendezvousClosedError", within="."),
-    Signature("gloo-pair-closed", Role.EFFECT, "Application timeout caused pair closure"),
-    Signature(
+    KnownMessage("rendezvous-lost", Role.EFFECT, "RendezvousConnectionError:", " The connection"),
+    KnownMessage("rendezvous-closed", Role.EFFECT, "RendezvousClosedError", within="."),
+    KnownMessage("gloo-pair-closed", Role.EFFECT, "Application timeout caused pair closure"),
+    KnownMessage(
         "nccl-aborted",
         Role.EFFECT,
         "NCCL communicator was aborted on rank",
         r" (?P<member>\d{1,6})",
     ),
-    Signature("dump-signal", Role.EFFECT, "a dump signal due to a collective timeout"),
-    Signature("work-failed", Role.EFFECT, "detected by watchdog at work"),
-    Signature("taken-down", Role.EFFECT, "Some NCCL operations have failed or timed out"),
+    KnownMessage("dump-signal", Role.EFFECT, "a dump signal due to a collective timeout"),
+    KnownMessage("work-failed", Role.EFFECT, "detected by watchdog at work"),
+    KnownMessage("taken-down", Role.EFFECT, "Some NCCL operations have failed or timed out"),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.VAGUE,
             start,

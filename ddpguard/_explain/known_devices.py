@@ -1,6 +1,6 @@
-"""What CUDA, NCCL and the DataLoader print about GPUs and memory."""
+"""Lists what CUDA, NCCL and the DataLoader print about GPUs and memory."""
 
-from ddpguard._explain.signature import Role, Signature
+from ddpguard._explain.signature import KnownMessage, Role
 from ddpguard._model import advice
 
 _CUDA_FAILED = (
@@ -12,7 +12,7 @@ _FIRST_USE = (
 _WORKER = r" \(pid \d+\) is killed by signal: "
 
 SIGNATURES = (
-    Signature(
+    KnownMessage(
         "duplicate-gpu",
         Role.CAUSE,
         "Duplicate GPU detected",
@@ -23,7 +23,7 @@ SIGNATURES = (
         note="set_device is missing, a device is hard-coded, or there are more ranks than GPUs",
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.CAUSE,
             start,
@@ -44,7 +44,7 @@ SIGNATURES = (
             ("device-range", "is out of range for the available", "", "(?i)device|cuda"),
         )
     ),
-    Signature(
+    KnownMessage(
         "stale-count",
         Role.CAUSE,
         "device < num_gpus",
@@ -57,7 +57,7 @@ SIGNATURES = (
         fix=advice.SET_VISIBLE_EARLY,
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.CAUSE,
             start,
@@ -77,7 +77,7 @@ SIGNATURES = (
         )
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.CAUSE,
             start,
@@ -100,7 +100,7 @@ SIGNATURES = (
         )
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.CAUSE,
             start,
@@ -120,7 +120,7 @@ SIGNATURES = (
         )
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.CAUSE,
             start,
@@ -140,7 +140,7 @@ SIGNATURES = (
         )
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.CAUSE,
             start,
@@ -160,7 +160,7 @@ SIGNATURES = (
             ("illegal-instruction", "an illegal instruction was encountered"),
         )
     ),
-    Signature(
+    KnownMessage(
         "hardware",
         Role.CAUSE,
         "uncorrectable",
@@ -170,7 +170,7 @@ SIGNATURES = (
         summary="the GPU of {who} has a hardware fault ({part})",
         fix="take that GPU out of service; `nvidia-smi -q -d ECC` and `dmesg` name it",
     ),
-    Signature(
+    KnownMessage(
         "watchdog-cuda",
         Role.SYMPTOM,
         "thread terminated with exception: CUDA error:",
@@ -180,7 +180,7 @@ SIGNATURES = (
         blames_speaker=True,
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.CAUSE,
             start,
@@ -209,7 +209,7 @@ SIGNATURES = (
             ),
         )
     ),
-    Signature(
+    KnownMessage(
         "worker-killed",
         Role.CAUSE,
         "DataLoader worker",
@@ -220,7 +220,7 @@ SIGNATURES = (
         fix=advice.HOST_MEMORY,
         blames_speaker=True,
     ),
-    Signature(
+    KnownMessage(
         "worker-crashed",
         Role.CAUSE,
         "DataLoader worker",
@@ -230,13 +230,13 @@ SIGNATURES = (
         fix="run with num_workers=0 and `python -X faulthandler` to see the line",
         blames_speaker=True,
     ),
-    Signature(
+    KnownMessage(
         "worker-stopped",
         Role.ECHO,
         "DataLoader worker",
         _WORKER + "(?:Terminated|Hangup|Interrupt)",
     ),
-    Signature(
+    KnownMessage(
         "worker-gone",
         Role.VAGUE,
         "DataLoader worker",

@@ -1,6 +1,6 @@
-"""What launchers and schedulers print."""
+"""Lists what launchers and schedulers print."""
 
-from ddpguard._explain.signature import Role, Signature
+from ddpguard._explain.signature import KnownMessage, Role
 from ddpguard._model import advice
 from ddpguard._model.codes import CODES
 
@@ -8,125 +8,127 @@ _STATUS = r"(?P<status>-?\d{1,3})\b"
 _WORLD = r"""['"]?\s{0,30}[=:.]{0,60}\s{0,3}['"]?(?P<world>\d{1,6})\b"""
 
 SIGNATURES = (
-    Signature(
+    KnownMessage(
         "torchrun-failed",
         Role.EXIT,
         "failed (exitcode:",
         rf" {_STATUS}\) local_rank: (?P<local>\d{{1,4}}) \(pid: (?P<pid>\d+)\)",
     ),
-    Signature(
+    KnownMessage(
         "torchrun-summary",
         Role.EXIT,
         "(local_rank:",
         rf" (?P<local>\d{{1,4}})\)[\s\S]{{0,200}}?exitcode\s*: {_STATUS} \(pid: (?P<pid>\d+)\)",
         lead=r"rank\s*:\s*(?P<rank>\d{1,6})\s*$",
     ),
-    Signature(
+    KnownMessage(
         "spawn-signal",
         Role.EXIT,
         "terminated with signal",
         r" (?P<signal>SIG[A-Z]+)",
         lead=r"process (?P<local>\d{1,4})\s+$",
     ),
-    Signature(
+    KnownMessage(
         "spawn-status",
         Role.EXIT,
         "terminated with exit code",
         f" {_STATUS}",
         lead=r"process (?P<local>\d{1,4})\s+$",
     ),
-    Signature(
+    KnownMessage(
         "signal-received",
         Role.EXIT,
         "received by PID",
         r" (?P<pid>\d+)",
         lead=r"[Ss]ignal \d+ \((?P<signal>SIG[A-Z]+)\) $",
     ),
-    Signature("signal-caught", Role.EXIT, "Caught signal", r" (?P<number>4|7|8|11) \([A-Z]"),
-    Signature("old-launcher-signal", Role.EXIT, "died with <Signals.", r"(?P<signal>SIG[A-Z]+)"),
-    Signature(
+    KnownMessage("signal-caught", Role.EXIT, "Caught signal", r" (?P<number>4|7|8|11) \([A-Z]"),
+    KnownMessage("old-launcher-signal", Role.EXIT, "died with <Signals.", r"(?P<signal>SIG[A-Z]+)"),
+    KnownMessage(
         "old-launcher-status",
         Role.EXIT,
         "returned non-zero exit status",
         f" {_STATUS}",
         lead=r"python|local.rank|torchrun",
     ),
-    Signature("deepspeed-exit", Role.EXIT, "exits with return code =", f" {_STATUS}"),
-    Signature(
+    KnownMessage("deepspeed-exit", Role.EXIT, "exits with return code =", f" {_STATUS}"),
+    KnownMessage(
         "lightning-exit",
         Role.EXIT,
         "Child process with PID",
         rf" (?P<pid>\d+) terminated with code {_STATUS}",
         lead=r"(?:\[rank: (?P<rank>\d{1,6})\]\s*)?$",
     ),
-    Signature(
+    KnownMessage(
         "mpirun-signal",
         Role.EXIT,
         "noticed that process rank",
         r" (?P<rank>\d{1,6}) with PID \d+ on node \S+ exited on signal (?P<number>\d{1,2})",
     ),
-    Signature(
+    KnownMessage(
         "srun-exit",
         Role.EXIT,
         "srun: error:",
         r" \S+ tasks? (?:(?P<task>\d{1,6})|[\d,-]+): (?:(?P<described>Killed|Segmentation fault"
         rf"|Bus error|Aborted|Terminated|Out Of Memory)|Exited with exit code {_STATUS})",
     ),
-    Signature(
+    KnownMessage(
         "faulthandler",
         Role.EXIT,
         "Fatal Python error:",
         r" (?P<described>Segmentation fault|Bus error|Illegal instruction|Aborted)",
     ),
     *(
-        Signature(name, Role.EXIT, text, r" \(core dumped\)")
+        KnownMessage(name, Role.EXIT, text, r" \(core dumped\)")
         for name, text in (("shell-segfault", "Segmentation fault"), ("shell-bus", "Bus error"))
     ),
-    Signature(
+    KnownMessage(
         "torchrun-closing",
         Role.FACT,
         "Sending process",
         r" (?P<pid>\d+) closing signal",
     ),
-    Signature(
+    KnownMessage(
         "torchrun-forcing",
         Role.FACT,
         "Unable to shutdown process",
         r" (?P<pid>\d+) via",
     ),
-    Signature("torchrun-frame", Role.FACT, "bin/torchrun", '", line'),
-    Signature("launch-module", Role.FACT, "distributed/launch.py"),
-    Signature("world-size", Role.FACT, "world_size", _WORLD, lead=r"(?<![a-z]_)$"),
-    Signature("world-size-variable", Role.FACT, "WORLD_SIZE", _WORLD, lead=r"(?<![A-Z]_)$"),
-    Signature("nccl-ranks", Role.FACT, "nranks", r" (?P<world>\d{1,6}) cudaDev"),
-    Signature("ranks-per-node", Role.FACT, "nproc_per_node", r"[=\s](?P<world>\d{1,3})\b"),
-    Signature(
+    KnownMessage("torchrun-frame", Role.FACT, "bin/torchrun", '", line'),
+    KnownMessage("launch-module", Role.FACT, "distributed/launch.py"),
+    KnownMessage("world-size", Role.FACT, "world_size", _WORLD, lead=r"(?<![a-z]_)$"),
+    KnownMessage("world-size-variable", Role.FACT, "WORLD_SIZE", _WORLD, lead=r"(?<![A-Z]_)$"),
+    KnownMessage("nccl-ranks", Role.FACT, "nranks", r" (?P<world>\d{1,6}) cudaDev"),
+    KnownMessage("ranks-per-node", Role.FACT, "nproc_per_node", r"[=\s](?P<world>\d{1,3})\b"),
+    KnownMessage(
         "lightning-member",
         Role.FACT,
         "GLOBAL_RANK:",
         r" (?P<rank>\d{1,6}), MEMBER: \d+/(?P<world>\d{1,6})",
         recoverable=True,
     ),
-    Signature("lightning-ready", Role.FACT, "All distributed processes registered"),
-    Signature("lightning-ready-old", Role.FACT, "All DDP processes registered"),
-    Signature(
+    KnownMessage("lightning-ready", Role.FACT, "All distributed processes registered"),
+    KnownMessage("lightning-ready-old", Role.FACT, "All DDP processes registered"),
+    KnownMessage(
         "placement",
         Role.FACT,
         "device_ids",
         r"\s*[=:]\s*\[(?P<device>\d{1,2})\]",
         lead=r"\b(?i:rank)\s*[=:]?\s*(?P<rank>\d{1,6})\b[^\[\]]{0,60}$",
     ),
-    Signature("child-failed", Role.ECHO, "ChildFailedError"),
-    Signature("spawn-raised", Role.ECHO, "ProcessRaisedException"),
-    Signature("spawn-exited", Role.ECHO, "ProcessExitedException"),
-    Signature("spawn-raised-old", Role.ECHO, "Exception:", r" (?:-- Process \d|process \d+ term)"),
-    Signature(
+    KnownMessage("child-failed", Role.ECHO, "ChildFailedError"),
+    KnownMessage("spawn-raised", Role.ECHO, "ProcessRaisedException"),
+    KnownMessage("spawn-exited", Role.ECHO, "ProcessExitedException"),
+    KnownMessage(
+        "spawn-raised-old", Role.ECHO, "Exception:", r" (?:-- Process \d|process \d+ term)"
+    ),
+    KnownMessage(
         "launcher-echo",
         Role.ECHO,
         "CalledProcessError: Command",
         within=r"launch\.py|launcher|commands[/\\]|cli\.py",
     ),
-    Signature(
+    KnownMessage(
         "hang-up",
         Role.INTERRUPT,
         "got signal: 1",
@@ -134,35 +136,35 @@ SIGNATURES = (
         summary="the launcher got SIGHUP, as when its terminal closes; nohup does not shield "
         "torchrun, so start it under tmux or setsid",
     ),
-    Signature(
+    KnownMessage(
         "launcher-signalled",
         Role.INTERRUPT,
         "got signal:",
         r" (?:2|3|15)\b",
         summary="the launcher was told to stop, by a person or a scheduler",
     ),
-    Signature(
+    KnownMessage(
         "death-signal",
         Role.INTERRUPT,
         "death signal, shutting down workers",
         summary="the launcher got a signal; if it is 1 (SIGHUP), its terminal closed, "
         "so start it under tmux or setsid",
     ),
-    Signature(
+    KnownMessage(
         "slurm-cancelled",
         Role.INTERRUPT,
         "CANCELLED AT",
         r" \S+ DUE TO (?P<reason>TIME LIMIT|PREEMPTION|JOB REQUEUE)",
         summary="SLURM ended the job ({reason})",
     ),
-    Signature(
+    KnownMessage(
         "keyboard",
         Role.INTERRUPT,
         "KeyboardInterrupt",
         within=".",
         summary="the job was interrupted from the keyboard",
     ),
-    Signature(
+    KnownMessage(
         "slurm-node-failure",
         Role.CAUSE,
         "DUE TO NODE FAILURE",
@@ -171,7 +173,7 @@ SIGNATURES = (
         fix="check that host and its network; slurmctld's log names it",
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.CAUSE,
             start,
@@ -188,7 +190,7 @@ SIGNATURES = (
             ("ray-oom", "killed due to the node running low on memory", ""),
         )
     ),
-    Signature(
+    KnownMessage(
         "guard",
         Role.CAUSE,
         "error[",
@@ -197,7 +199,7 @@ SIGNATURES = (
         note="this job ran under ddpguard, and this is its verdict",
         fix="`ddpguard report` on that run's folder has the rest",
     ),
-    Signature(
+    KnownMessage(
         "local-rank-flag",
         Role.CAUSE,
         "error: unrecognized arguments:",
@@ -208,7 +210,7 @@ SIGNATURES = (
         note=advice.LOCAL_RANK_SPELLING,
         fix=advice.LOCAL_RANK,
     ),
-    Signature(
+    KnownMessage(
         "local-rank-required",
         Role.CAUSE,
         "the following arguments are required:",
@@ -217,7 +219,7 @@ SIGNATURES = (
         summary="the script needs {flag}, which this launcher does not pass",
         fix=advice.LOCAL_RANK,
     ),
-    Signature(
+    KnownMessage(
         "bad-arguments",
         Role.CAUSE,
         ".py: error:",

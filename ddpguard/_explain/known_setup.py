@@ -1,6 +1,6 @@
-"""What the rendezvous, the store and the backends print while a group is set up."""
+"""Lists what the rendezvous, the store and the backends print while a group is set up."""
 
-from ddpguard._explain.signature import Role, Signature
+from ddpguard._explain.signature import KnownMessage, Role
 from ddpguard._model import advice
 
 _IN_ERROR = r"(?:Error|what\(\)):"
@@ -8,7 +8,7 @@ _IN_SETUP = r"rendezvous|init_process_group|tcp_store"
 
 SIGNATURES = (
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.CAUSE,
             start,
@@ -34,7 +34,7 @@ SIGNATURES = (
             ("port-in-setup", "Address already in use", "", _IN_ERROR, _IN_SETUP),
         )
     ),
-    Signature(
+    KnownMessage(
         "variable-missing",
         Role.CAUSE,
         "environment variable",
@@ -45,7 +45,7 @@ SIGNATURES = (
         proves=True,
         recoverable=True,
     ),
-    Signature(
+    KnownMessage(
         "variable-key",
         Role.CAUSE,
         "KeyError:",
@@ -54,7 +54,7 @@ SIGNATURES = (
         summary="the script reads {variable}, which is not set",
         fix=advice.TORCHRUN,
     ),
-    Signature(
+    KnownMessage(
         "argument-missing",
         Role.CAUSE,
         "Error initializing torch.distributed using",
@@ -65,7 +65,7 @@ SIGNATURES = (
         proves=True,
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.CAUSE,
             start,
@@ -82,7 +82,7 @@ SIGNATURES = (
             ("nccl-rank-range", "Invalid rank requested :", r" \d+/\d+", ""),
         )
     ),
-    Signature(
+    KnownMessage(
         "not-initialised",
         Role.CAUSE,
         "Default process group",
@@ -94,7 +94,7 @@ SIGNATURES = (
         "DistributedSampler need it even on one GPU",
         fix=f"{advice.TORCHRUN}, and read LOCAL_RANK; for one process, use plain BatchNorm",
     ),
-    Signature(
+    KnownMessage(
         "initialised-twice",
         Role.CAUSE,
         "trying to initialize the default process group twice",
@@ -103,7 +103,7 @@ SIGNATURES = (
         blames_speaker=True,
         fix="call it only `if not dist.is_initialized()`; a framework may have done it already",
     ),
-    Signature(
+    KnownMessage(
         "backend-not-built",
         Role.CAUSE,
         "Distributed package doesn't have",
@@ -114,7 +114,7 @@ SIGNATURES = (
         recoverable=True,
         fix=advice.CHOOSE_BACKEND,
     ),
-    Signature(
+    KnownMessage(
         "nccl-without-gpu",
         Role.CAUSE,
         "ProcessGroupNCCL is only supported with GPUs",
@@ -124,7 +124,7 @@ SIGNATURES = (
         summary=advice.NCCL_SEES_NO_GPU,
         fix=advice.EXPOSE_GPU,
     ),
-    Signature(
+    KnownMessage(
         "libuv-not-built",
         Role.CAUSE,
         "use_libuv was requested but PyTorch was",
@@ -132,7 +132,7 @@ SIGNATURES = (
         summary="this build of torch lacks the store's libuv backend",
         fix="set USE_LIBUV=0",
     ),
-    Signature(
+    KnownMessage(
         "store-connect",
         Role.SYMPTOM,
         "The client socket has",
@@ -143,7 +143,7 @@ SIGNATURES = (
         fix=f"{advice.MASTER}; under torchrun use init_method='env://', not a port of your own",
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.SYMPTOM,
             start,
@@ -165,7 +165,7 @@ SIGNATURES = (
             ),
         )
     ),
-    Signature(
+    KnownMessage(
         "clients-missing",
         Role.SYMPTOM,
         "seconds waiting for clients.",
@@ -175,7 +175,7 @@ SIGNATURES = (
         fix=advice.ALL_RANKS,
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.SYMPTOM,
             start,
@@ -192,8 +192,8 @@ SIGNATURES = (
             ("store-barrier-waiting", "Waiting in store based barrier to initialize", True),
         )
     ),
-    Signature("store-barrier-passed", Role.FACT, "Completed store-based barrier for"),
-    Signature(
+    KnownMessage("store-barrier-passed", Role.FACT, "Completed store-based barrier for"),
+    KnownMessage(
         "rendezvous-timeout",
         Role.SYMPTOM,
         "RendezvousTimeoutError",
@@ -202,7 +202,7 @@ SIGNATURES = (
         summary="not all hosts joined torchrun's rendezvous in time",
         fix="start torchrun on every host with the same --nnodes, --rdzv_id and --rdzv_endpoint",
     ),
-    Signature(
+    KnownMessage(
         "communicator-timeout",
         Role.SYMPTOM,
         "ncclUniqueId from [0] via c10d key-value store",
@@ -212,9 +212,11 @@ SIGNATURES = (
         summary="the group's first rank did not reach its first NCCL call; {who} waited for it",
         note="it may be slow, dead or unreachable",
     ),
-    Signature("communicator-lost", Role.EFFECT, "ncclUniqueId from [0] via c10d key-value store"),
+    KnownMessage(
+        "communicator-lost", Role.EFFECT, "ncclUniqueId from [0] via c10d key-value store"
+    ),
     *(
-        Signature(
+        KnownMessage(
             f"{name}-{stage}",
             Role.SYMPTOM,
             start,
@@ -255,7 +257,7 @@ SIGNATURES = (
             ("key-timeout", "wait timeout after", r" \d+ms, keys:"),
         )
     ),
-    Signature(
+    KnownMessage(
         "gloo-loopback",
         Role.SYMPTOM,
         "Gloo connectFullMesh failed with",
@@ -265,7 +267,7 @@ SIGNATURES = (
         summary="gloo could not connect the ranks: one advertised a loopback address",
         note="on one host this means instead that a rank ended during set-up",
     ),
-    Signature(
+    KnownMessage(
         "gloo-mesh",
         Role.VAGUE,
         "Gloo connectFullMesh failed with",
@@ -273,7 +275,7 @@ SIGNATURES = (
         summary="gloo could not connect the ranks",
         fix=advice.INTERFACE,
     ),
-    Signature(
+    KnownMessage(
         "gloo-interface",
         Role.CAUSE,
         "Unable to find address for:",
@@ -283,7 +285,7 @@ SIGNATURES = (
         note="NCCL's `^lo` syntax is not valid in GLOO_SOCKET_IFNAME",
         fix=advice.INTERFACE,
     ),
-    Signature(
+    KnownMessage(
         "nccl-interface",
         Role.CAUSE,
         "no socket interface found",
@@ -293,7 +295,7 @@ SIGNATURES = (
         fix=advice.INTERFACE,
     ),
     *(
-        Signature(
+        KnownMessage(
             name,
             Role.SYMPTOM,
             start,

@@ -1,4 +1,4 @@
-"""Where a message begins and ends, and who printed it, also when newlines are lost."""
+"""Finds where a message begins and ends, and who printed it, also when newlines are lost."""
 
 from __future__ import annotations
 
@@ -44,13 +44,13 @@ class Speaker(NamedTuple):
     task: int | None = None  # srun's number: a rank, or a host if each task is a launcher
 
     def may_be(self, other: Speaker) -> bool:
-        """A label is lost where a progress bar, or another line, came first."""
+        """Return whether both may be one process. A label is lost after a progress bar."""
         has_both = self.label and other.label
         return self.rank == other.rank and not (has_both and self.label != other.label)
 
 
 def lead(text: str, position: int) -> str:
-    """The text before `position` on its line."""
+    """Return the text before `position` on its line."""
     before = text[max(0, position - _LONGEST_LEAD) : position]
     return before[max(before.rfind("\n"), before.rfind("\r")) + 1 :]
 
@@ -76,7 +76,7 @@ def message_end(text: str, position: int) -> int:
 
 
 def opening(before: str) -> str:
-    """The part of `before` that belongs to the same message: an exception's name or a log tag."""
+    """Return the part of `before` that opens the same message: an exception's name or a log tag."""
     before = _after_last(_RANK, _after_last(_BREAK, before))[-200:]
     openers = list(_OPENER.finditer(before))
     return before[openers[-1].start() :] if openers else ""
@@ -87,11 +87,11 @@ def is_warning(before: str) -> bool:
 
 
 def is_program_text(before: str) -> bool:
-    """A message in quotes, in a line of source that raises it or looks for it."""
+    """Return whether the message is only quoted, in source that raises it or looks for it."""
     return bool(_PROGRAM_TEXT.search(_after_last(_RANK, before)[-80:]))
 
 
 def tidy(text: str, longest: int = 300, mask: Callable[[str], str] = secrets.mask) -> str:
-    """Makes a piece of a log fit to be quoted: on one line, short, and without secrets."""
+    """Make a piece of a log fit to be quoted: on one line, short, and without secrets."""
     text = mask(" ".join(text.split()))
     return text if len(text) <= longest else f"{text[: longest - 3]}..."

@@ -11,16 +11,16 @@ from typing import Iterable, Iterator, NamedTuple
 from ddpguard._explain import lines, tracebacks
 from ddpguard._explain.catalogue import EXCEPTION, ORDER, SIGNATURES
 from ddpguard._explain.clue import Clue
-from ddpguard._explain.sieve import Sieve
-from ddpguard._explain.signature import Role, Signature
-from ddpguard._explain.tracebacks import Raised
+from ddpguard._explain.prefilter import Prefilter
+from ddpguard._explain.signature import KnownMessage, Role
+from ddpguard._explain.tracebacks import LogException
 from ddpguard._explain.windows import AFTER, Window, windows
 
 MOST_MATCHES, MOST_EXCEPTIONS = 20_000, 1_000
 _MOST_IN_ALL, _FEW = 60_000, 100
 _COST_OF_REPEAT = 20  # a line that came before, to the letter, uses up this many matches
 _TRACEBACK = {'", line', "Traceback (most recent call last)"}
-_SIEVE = Sieve([*_TRACEBACK, *(signature.start for signature in SIGNATURES)])
+_PREFILTER = Prefilter([*_TRACEBACK, *(signature.start for signature in SIGNATURES)])
 _PROGRESS = re.compile(r"(?:step|iter(?:ation)?|epoch|loss|batch)[\s=:\[('\"]{1,4}\d|it/s|s/it")
 _SUCCESS = re.compile(
     r"(?:training|run|job) (?:is )?(?:complete|finished|done)|\n(?:done|finished)\b"
@@ -29,14 +29,14 @@ _CONTINUATION = 2500  # of an exception's message, past its first line
 
 
 class _Hit(NamedTuple):
-    signature: Signature
+    signature: KnownMessage
     start: int
     end: int
     fields: dict[str, str]
     lead: str
 
 
-def _accept(signature: Signature, match: re.Match[str]) -> _Hit | None:
+def _accept(signature: KnownMessage, match: re.Match[str]) -> _Hit | None:
     lead = lines.lead(match.string, match.start())
     fields = match.groupdict()
     if signature.lead:
@@ -62,13 +62,13 @@ def _goes_on(text: str, position: int) -> bool:
 class _Reading:
     """Joins the messages of one window with the exceptions that hold them."""
 
-    def __init__(self, text: str, exceptions: list[Raised]) -> None:
+    def __init__(self, text: str, exceptions: list[LogException]) -> None:
         self._text = text
         self._exceptions = exceptions
         self._starts = [raised.start for raised in exceptions]
         self._held: dict[int, list[_Hit]] = {}
 
-    def _holder(self, hit: _Hit) -> Raised | None:
+    def _holder(self, hit: _Hit) -> LogException | None:
         if hit.signature.role >= Role.EXIT:
             return None
         speaker = lines.speaker(hit.lead)
@@ -85,7 +85,7 @@ class _Reading:
                 return None if is_new else raised
         return None
 
-    def place(self, hits: list[_Hit]) -> Iterator[tuple[_Hit, Raised | None]]:
+    def place(self, hits: list[_Hit]) -> Iterator[tuple[_Hit, LogException | None]]:
         taken = range(0)
         for hit in sorted(hits, key=lambda hit: (hit.start, ORDER[hit.signature.name])):
             raised = self._holder(hit)
@@ -102,8 +102,8 @@ class _Reading:
                 yield hit, None
         yield from self._chains()
 
-    def _chains(self) -> Iterator[tuple[_Hit, Raised]]:
-        """One clue for each chain of exceptions."""
+    def _chains(self) -> Iterator[tuple[_Hit, LogException]]:
+        """Yield one match for each chain of exceptions."""
         handled = {raised.follows.start for raised in self._exceptions if raised.follows}
         for last in self._exceptions:
             if last.start in handled or last.is_harmless:
@@ -136,7 +136,7 @@ class _Reading:
 
 
 class Scanner:
-    """Each message is followed for its first thousands of matches, and at the end of each log."""
+    """Collects a message's first thousands of matches, and those at the end of each log."""
 
     def __init__(self) -> None:
         self.clues: list[Clue] = []
@@ -152,7 +152,7 @@ class Scanner:
         return max(left, most // 2) if window.is_last else left
 
     def _matches(
-        self, signature: Signature, window: Window, exceptions: list[Raised]
+        self, signature: KnownMessage, window: Window, exceptions: list[LogException]
     ) -> Iterator[re.Match[str]]:
         left, text, reached = self._allowance(signature.name, MOST_MATCHES, window), window.text, 0
         for match in signature.pattern.finditer(text, max(0, window.start - AFTER)) if left else ():
@@ -171,7 +171,7 @@ class Scanner:
             later = (raised for raised in exceptions if raised.start >= reached)
             yield from filter(None, (signature.pattern.search(text, r.start, r.end) for r in later))
 
-    def _exceptions(self, window: Window) -> list[Raised]:
+    def _exceptions(self, window: Window) -> list[LogException]:
         most = self._allowance(EXCEPTION.name, MOST_EXCEPTIONS, window)
         if not most:
             return []
@@ -186,7 +186,7 @@ class Scanner:
 
     def _clues(self, window: Window, log: str, offset: int) -> Iterator[Clue]:
         text = window.text
-        phrases = _SIEVE.find(text, across_lines=window.is_last)
+        phrases = _PREFILTER.find(text, across_lines=window.is_last)
         has_traceback = window.is_last or not phrases.isdisjoint(_TRACEBACK)
         exceptions = self._exceptions(window) if has_traceback else []
         hits = [
@@ -239,7 +239,7 @@ class Scanner:
             offset += window.end - window.start
 
 
-def _quote(text: str, hit: _Hit, raised: Raised | None) -> str:
+def _quote(text: str, hit: _Hit, raised: LogException | None) -> str:
     if raised and hit.end - raised.start < 280 and hit.start < raised.end:
         return raised.text
     opening = lines.opening(hit.lead)

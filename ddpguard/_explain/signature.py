@@ -1,4 +1,4 @@
-"""The form of one known message."""
+"""Defines the form of one known message."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 
 class Role(enum.IntEnum):
-    """Where one exception holds several known messages, the lowest role speaks for it."""
+    """What a message says about a fault. Of several in one exception, the lowest role counts."""
 
     CAUSE = 1  # names the fault
     WAIT = 2  # a collective timed out: compared across ranks
@@ -23,11 +23,12 @@ class Role(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Signature:
-    """`summary` may use `{who}`, `{exception}` and the named groups of `rest` and `lead`.
+class KnownMessage:
+    """A message that `explain` knows, and the finding that it leads to.
 
-    These groups have a meaning: `rank` printed the message, `culprits` are blamed by it,
-    `world` is the number of ranks; and for an exit `status`, `signal`, `local` and `pid`.
+    `summary` may use `{who}`, `{exception}` and the named groups of `rest` and `lead`. These groups
+    have a meaning: `rank` printed the message, `culprits` are blamed by it, `world` is the number
+    of ranks; and for an exit `status`, `signal`, `local` and `pid`.
     """
 
     name: str

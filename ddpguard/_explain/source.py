@@ -57,7 +57,7 @@ def _decoded(read: Callable[[int], bytes], name: str) -> Iterator[str]:
 
 
 def _cut_between_lines(pieces: Iterator[str]) -> Iterator[str]:
-    """Or else between words, so that no escape sequence is split."""
+    """Cut the text between lines, or else between words, so that no escape sequence is split."""
     carry = ""
     for piece in pieces:
         if len(piece) + len(carry) < _LONGEST_CARRY:

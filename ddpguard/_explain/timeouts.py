@@ -12,7 +12,7 @@ from ddpguard._model.finding import Finding
 from ddpguard._model.majority import grouped, has_majority
 from ddpguard._model.ranks import name_ranks
 
-_MESSAGES = {"SEND", "RECV", "COALESCED", "RECVANYSOURCE"}
+_P2P_OPS = {"SEND", "RECV", "COALESCED", "RECVANYSOURCE"}
 _EQUAL_SIZES = {"ALLREDUCE", "BROADCAST", "REDUCE", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE"}
 _DEFAULT_TIMEOUT_MS = "600000"
 _MOST_SIDES = 4
@@ -20,7 +20,7 @@ _SETUP_CALLS = 2  # a barrier, or DDP's check of the parameters and its first br
 
 
 def _sides(waits: list[Clue], key: Callable[[Clue], Hashable]) -> list[list[Clue]]:
-    """The smallest first."""
+    """Group the waits that have equal keys: the smallest side first, and then by rank."""
     return sorted(grouped(waits, key).values(), key=lambda side: (len(side), ranks_of(side)))
 
 
@@ -37,7 +37,7 @@ def _describe(wait: Clue) -> str:
 
 
 def _first_of_each_rank(waits: list[Clue]) -> list[Clue]:
-    """Calls that were queued behind the stuck one time out too, and each is printed repeatedly."""
+    """Return each rank's first timeout. Calls that were queued behind it time out too."""
     firsts: dict[int | None, Clue] = {}
     for wait in sorted(waits, key=lambda w: ("op" not in w.fields, w.number("number") or 0)):
         firsts.setdefault(wait.rank, wait)
@@ -84,7 +84,7 @@ def _mismatch(job: Job, sides: list[list[Clue]], remark: str) -> Finding:
 
 
 def _absent(job: Job, waits: list[Clue]) -> tuple[list[int], list[str]]:
-    """The ranks that did not wait, narrowed down by whatever else they printed."""
+    """Return the ranks that did not wait, narrowed down by whatever else they printed."""
     silent = job.covered - set(ranks_of(waits)) if ranks_of(waits) else frozenset()
     number = waits[0].number("number")
     counts = [c for c in job.named("progress", "progress-on-dump") if c.rank in silent]
@@ -185,7 +185,7 @@ def compare(job: Job, timeouts: list[Clue]) -> Finding:
         wait
         for wait in waits
         if "op" in wait.fields
-        and wait.fields["op"] not in _MESSAGES
+        and wait.fields["op"] not in _P2P_OPS
         and wait.number("member") in (None, wait.rank)
     ]
     positions = _sides(calls, lambda wait: wait.fields.get("number"))

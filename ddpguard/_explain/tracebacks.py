@@ -33,7 +33,7 @@ _CHAINED = re.compile(r"During handling of the above|The above exception was the
 _MOST_FRAMES = 60
 
 
-class Frame(NamedTuple):
+class LogFrame(NamedTuple):
     file: str
     line: int
     function: str
@@ -45,15 +45,15 @@ class Frame(NamedTuple):
 
 
 @dataclass
-class Raised:
+class LogException:
     start: int
     end: int
     text: str  # `KeyError: 'label'`
     speaker: lines.Speaker
-    frames: list[Frame]  # innermost first
+    frames: list[LogFrame]  # innermost first
     process: int | None  # the index that mp.spawn gave
     is_harmless: bool  # Python says that it ignored this one
-    follows: Raised | None  # the one that was being handled
+    follows: LogException | None  # the one that was being handled
 
 
 def _by_name(window: Window) -> Iterator[int]:
@@ -66,7 +66,7 @@ def _by_name(window: Window) -> Iterator[int]:
 
 
 def _by_layout(window: Window, most: int) -> Iterator[int]:
-    """An exception of any name is the first line of a traceback that is not indented."""
+    """Yield the first unindented line of each traceback, which is an exception of any name."""
     for header in itertools.islice(_HEADER.finditer(window.text, window.start, window.end), most):
         prefix, position, is_inside = lines.lead(window.text, header.start()), header.end(), False
         for line in window.text[position : position + AFTER].split("\n"):
@@ -96,9 +96,9 @@ def _source(text: str, frame: re.Match[str], limit: int, who: lines.Speaker) -> 
     return min(code, key=lambda line: not line.startswith("  "), default="")
 
 
-def _frames(text: str, start: int, end: int, who: lines.Speaker) -> tuple[list[Frame], int]:
-    """Also where the traceback begins."""
-    frames: list[Frame] = []
+def _frames(text: str, start: int, end: int, who: lines.Speaker) -> tuple[list[LogFrame], int]:
+    """Return an exception's frames, innermost first, and where its traceback begins."""
+    frames: list[LogFrame] = []
     begin = end
     for match in reversed(list(_FRAME.finditer(text, start, end))):
         if not who.may_be(lines.speaker(lines.lead(text, match.start()))):
@@ -109,16 +109,18 @@ def _frames(text: str, start: int, end: int, who: lines.Speaker) -> tuple[list[F
         if not (match["line"] or match["row"]):
             break
         if match["row"]:
-            frames.append(Frame(match["boxed"], int(match["row"]), match["name"], ""))
+            frames.append(LogFrame(match["boxed"], int(match["row"]), match["name"], ""))
         elif len(frames) < _MOST_FRAMES:
             source = lines.tidy(_source(text, match, end, who).rstrip("^~ "), 120, mask_source)
-            frames.append(Frame(match["file"], int(match["line"]), match["function"] or "", source))
+            frames.append(
+                LogFrame(match["file"], int(match["line"]), match["function"] or "", source)
+            )
     return frames, begin
 
 
-def read(text: str, positions: list[int]) -> list[Raised]:
-    found: list[Raised] = []
-    latest: dict[lines.Speaker, Raised] = {}
+def read(text: str, positions: list[int]) -> list[LogException]:
+    found: list[LogException] = []
+    latest: dict[lines.Speaker, LogException] = {}
     for position in positions:
         before = lines.lead(text, position)
         who = lines.speaker(before)
@@ -135,7 +137,7 @@ def read(text: str, positions: list[int]) -> list[Raised]:
         spawned = _SPAWNED.search(preamble)
         follows = previous if _CHAINED.search(preamble) else None
         process = int(spawned[1]) if spawned else None
-        raised = Raised(
+        raised = LogException(
             position,
             end,
             lines.tidy(text[position:end]),

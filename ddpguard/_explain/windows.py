@@ -26,7 +26,7 @@ _NO_DIGITS = str.maketrans("0123456789", " " * 10)
 
 @dataclass
 class Window:
-    """What begins in `text[start:end]` belongs to this window; the rest is context."""
+    """A stretch of a log. What begins in `text[start:end]` belongs to it; the rest is context."""
 
     text: str
     start: int
@@ -36,7 +36,7 @@ class Window:
 
 
 def _terminal_width(sample: str) -> int:
-    """The greatest length that several lines have, and hardly any (prose) exceeds; or 0."""
+    """Return the greatest length that several lines have and hardly any exceeds, or else 0."""
     lengths = collections.Counter(map(len, sample.split("\n")))
     width = max(
         (n for n, count in lengths.items() if count > 1 and n in _TERMINAL_WIDTHS), default=0
@@ -52,7 +52,7 @@ def _continues(following: str, line: str) -> bool:
 
 
 def _unwrap(text: str) -> str:
-    """Joins the lines that a terminal broke at its edge. Later lines keep their numbers."""
+    """Join the lines that a terminal broke at its edge. Later lines keep their numbers."""
     if not (width := _terminal_width(text)):
         return text
     lines = text.split("\n")
@@ -94,7 +94,7 @@ def clean(text: str) -> str:
 
 
 def _at_least(size: int, blocks: Iterable[str]) -> Iterator[str]:
-    """A short block joins the one before, so the last window holds the whole end of the log."""
+    """Join each short block to the one before, so that the last window holds the log's end."""
     held = ""
     for block in blocks:
         if len(block) >= size and held:

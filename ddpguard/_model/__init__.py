@@ -1,1 +1,1 @@
-"""Plain data that all parts share: findings, settings and the facts about a job. It does no I/O."""
+"""Defines the plain data that all parts share, such as findings and facts. It does no I/O."""

@@ -23,7 +23,7 @@ def _moved(record: Any, offset: float) -> Any:
 
 
 def move(rank: Rank, offset: float) -> None:
-    """It replaces the parts that ranks may share, and changes the rest in place."""
+    """Add `offset` to the rank's times. Parts that ranks may share are replaced, not changed."""
     for name in _RANK_TIMES:
         moment = getattr(rank, name)
         setattr(rank, name, None if moment is None else moment + offset)

@@ -1,4 +1,4 @@
-"""The exceptions that ddpguard raises."""
+"""Defines the exceptions that ddpguard raises."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a rank writes down about itself, apart from its calls.
+"""Defines what a rank records about itself, apart from its calls.
 
 Times are seconds on the host's monotonic clock.
 """
@@ -47,13 +47,13 @@ class FrameworkLabel:
 
 @dataclass(frozen=True)
 class CallSite:
-    """A call chain, innermost frame first."""
+    """A call stack, innermost frame first."""
 
     frames: Tuple[Frame, ...] = ()
     api: str = ""  # the torch.distributed function that was called
     module: str = ""  # the module whose forward made the call; see `module_label`
     hook: str = ""  # the framework's hook that was running
-    role: Optional[FrameworkLabel] = None
+    role: Optional[FrameworkLabel] = None  # the framework's name for the call
     on_sigterm: bool = False  # a handler of that signal made the call
 
     @property
@@ -71,16 +71,16 @@ def module_label(path: str, class_name: str) -> str:
 class Channel:
     """A sequence of calls that its members must make in one order.
 
-    That is a group's collectives, or the messages from one of its members to another.
+    That is a group's collectives, or the point-to-point calls from one member to another.
     """
 
     key: str  # equal on every member; see `channel_key`
     group: str
-    ranks: str  # the group's global ranks, folded
+    ranks: str  # the group's global ranks, as ranges
     backend: str = "gloo"
     queued: bool = False  # calls return before they complete, as on NCCL
     timeout: Optional[float] = None
-    source: Optional[int] = None  # None in a message channel: any sender
+    source: Optional[int] = None  # None in a point-to-point channel: any sender
     target: Optional[int] = None
     tag: int = 0
 
@@ -90,7 +90,7 @@ class Channel:
 
     @property
     def channel_group(self) -> str:
-        """Names all of a group's message channels at once; for collectives it is the key."""
+        """Return one name for all of a group's point-to-point channels, or else the key."""
         return self.key if self.target is None else message_channel_group(self.group)
 
     def key_from(self, source: Optional[int]) -> str:
@@ -348,7 +348,7 @@ class Status:
     devices: Devices = field(default_factory=Devices)
     off: str = ""  # why the guard turned itself off
     unchecked: List[str] = field(default_factory=list)  # sentences for the report
-    opaque: List[str] = field(default_factory=list)  # channel families with unseen calls, or "*"
+    opaque: List[str] = field(default_factory=list)  # incompletely recorded channel groups, or "*"
     handling: Optional[Raised] = None  # in flight during the latest call that had one
     failure: Optional[Raised] = None  # of the latest call that failed
     uncaught: Optional[Raised] = None
@@ -356,7 +356,7 @@ class Status:
     exit: Optional[Exit] = None
     unused: Optional[Unused] = None
     skipped: Optional[Skipped] = None
-    rosters: List[NameSet] = field(default_factory=list)  # the latest changes, oldest first
+    rosters: List[NameSet] = field(default_factory=list)  # name sets as they changed, oldest first
     loop_end: Optional[LoopEnd] = None
     # For each group that was older than the guard: the backend's count of its calls until then.
     adopted: Dict[str, int] = field(default_factory=dict)
@@ -364,10 +364,10 @@ class Status:
 
 @dataclass(frozen=True)
 class NotesEntry:
-    """One line of the notes file. It holds one of the optional fields."""
+    """One entry of the metadata log (the notes file). It holds one of the optional fields."""
 
     id: int = 0
-    base: int = 0  # an earlier site that has the frames, api and hook
+    base: int = 0  # an earlier call site that has the frames, api and hook
     identity: Optional[Identity] = None
     site: Optional[CallSite] = None
     channel: Optional[Channel] = None

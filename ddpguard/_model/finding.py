@@ -1,4 +1,4 @@
-"""What the guard tells the user."""
+"""Defines the findings that the guard shows to the user."""
 
 from dataclasses import dataclass, field
 from typing import List

@@ -1,4 +1,4 @@
-"""Sets of ranks as short text."""
+"""Writes sets of ranks as short text, and reads them back."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _runs(ranks: Sequence[int]) -> Iterator[str]:
 
 
 def format_ranges(ranks: Sequence[int]) -> str:
-    """`[0, 1, 2, 8, 16, 24, 32, 40]` gives `0-2,8-40:8`. The order is kept."""
+    """Write ranks as ranges, in their order: `[0, 1, 2, 8, 16, 24, 32, 40]` gives `0-2,8-40:8`."""
     return ",".join(_runs(ranks))
 
 
@@ -45,7 +45,7 @@ def parse_ranges(text: str) -> tuple[int, ...]:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0-2, 5`."""
+    """Name ranks for a message, as in `rank 3` or `ranks 0-2, 5`."""
     ordered = sorted(set(ranks))
     if len(ordered) < 2:
         return f"rank {ordered[0]}" if ordered else "no rank"

@@ -96,7 +96,7 @@ def _is_secret(kind: _Kind, value: str) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def _string_body(quote: str) -> re.Pattern[str]:
-    """Up to the closing quote; or to the end of the line, which may have been cut short."""
+    """Match up to the closing quote, or to the end of a line that may have been cut short."""
     character = r"[\s\S]" if len(quote) == 3 else r"\\?."
     return re.compile(f"(?:(?!{re.escape(quote)}){character})*")
 
@@ -234,7 +234,7 @@ _ANY_HINT = re.compile("|".join([f"(?i:{_HINTS})", *(re.escape(word) for word, _
 
 
 def _spans(text: str, is_source: bool) -> list[_Span]:
-    """In order, with those that overlap joined."""
+    """Return where the secrets are, in order, with overlapping spans joined."""
     if not _ANY_HINT.search(text):
         return []
     found = list(_by_name(text, is_source)) if _HINT.search(text) else []
@@ -256,12 +256,12 @@ def _without(text: str, spans: list[_Span]) -> str:
 
 
 def mask(text: str) -> str:
-    """Masks a message, a name, or a line of a log."""
+    """Mask a message, a name, or a line of a log."""
     return _without(text, _spans(text, False))
 
 
 def mask_source(line: str) -> str:
-    """Masks a line of Python, where `token=x` outside a string only names a variable."""
+    """Mask a line of Python, where `token=x` outside a string only names a variable."""
     return _without(line, _spans(line, True))
 
 
@@ -281,17 +281,17 @@ _SIDE = re.compile(
 
 
 def _tag(secret: str) -> str:
-    """Gives 16 bits of a hash: enough to tell two secrets apart, too few to recover one.
+    """Give 16 bits of a hash: enough to tell two secrets apart, too few to recover one.
 
-    Ranks share no private key, so with a full digest anyone could confirm a guess, and a CRC
-    gives a short secret away outright. It has no salt, so that seeing one secret under
-    several names, or in several runs, adds nothing.
+    Ranks share no private key, so with a full digest anyone could confirm a guess, and a CRC gives
+    a short secret away outright. It has no salt, so that seeing one secret under several names, or
+    in several runs, adds nothing.
     """
     return f"#{hashlib.sha256(secret.encode(errors='backslashreplace')).hexdigest()[:4]}"
 
 
 def is_secret_value(path: str, text: str) -> bool:
-    """Whether the value spelled `text` is a secret by the names in its `path`."""
+    """Return whether the value spelled `text` is a secret by the names in its `path`."""
     if not _HINT.search(path):
         return False
     kinds = {kind for kind in map(_kind_of, _PATH_STEP.findall(path)) if kind}
@@ -302,7 +302,7 @@ def is_secret_value(path: str, text: str) -> bool:
 
 
 def mask_comparably(text: str, is_secret: bool = False) -> str:
-    """Masks all of `text`, or the secrets in it, and adds a tag that differs where they do."""
+    """Mask all of `text`, or the secrets in it, and adds a tag that differs where they do."""
     spans = [(0, len(text))] if is_secret else _spans(text, False)
     hidden = "\0".join(text[start:end] for start, end in spans)
     return f"{_without(text, spans)} {_tag(hidden)}" if spans else text

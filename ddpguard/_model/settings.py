@@ -1,4 +1,4 @@
-"""Settings: keywords win over flags, and flags over `DDPGUARD_*` variables."""
+"""Parses the settings. Keywords win over flags, and flags over `DDPGUARD_*` variables."""
 
 from __future__ import annotations
 

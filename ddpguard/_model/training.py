@@ -1,4 +1,4 @@
-"""What a rank writes down about its training, for the checks of silent failures."""
+"""Defines what a rank records about its training, for the checks of silent failures."""
 
 import base64
 import struct
@@ -16,10 +16,10 @@ UNREAD = "?"  # the word for an input that has no fingerprint
 
 @dataclass(frozen=True)
 class Sample:
-    """A fingerprint, taken at a moment that all replicas can name."""
+    """A fingerprint, taken at a point of training that all replicas can name."""
 
     reductions: int  # of gradients so far
-    alone: int  # updates since the last reduction; -1: the one that used it, and no other
+    alone: int  # unsynced updates since the last reduction; -1 just after the update that used it
     step: int
     total: float = 0.0  # two totals differ by about the relative difference of their weights
     parts: str = ""  # each tensor's fingerprint, packed; old samples of weights have none
@@ -44,7 +44,7 @@ def pack_parts(parts: Sequence[float], kind: str = "f") -> str:
 
 
 def unpack_parts(text: str, kind: str = "f") -> Tuple[float, ...]:
-    """Empty if it is malformed."""
+    """Return the numbers that `pack_parts` packed, or none if the text is malformed."""
     try:
         return tuple(part for (part,) in struct.iter_unpack(f"<{kind}", base64.b64decode(text)))
     except (ValueError, struct.error):
@@ -67,7 +67,7 @@ class Weights:
     """A DDP wrapper's parameters, or those that an optimizer trains beside them."""
 
     key: str  # equal on all replicas
-    ranks: str  # folded
+    ranks: str  # as ranges
     names: str = ""  # a line for each tensor
     site: CallSite = _NO_SITE  # of the backward pass
     owned: bool = True  # by DDP
@@ -77,7 +77,7 @@ class Weights:
     bypassed: int = 0  # updates whose forward pass went around the wrapper
     unsynced: int = 0  # updates under no_sync, or a hook that left out the wrapper's group
     shared_by_hand: bool = False  # between such updates, the script sent as much as the model
-    spoilt: Optional[NonFinite] = None
+    spoilt: Optional[NonFinite] = None  # when they became non-finite
 
     def __post_init__(self) -> None:
         if not self.members:
@@ -116,7 +116,7 @@ class BatchSamples:
 
 @dataclass(frozen=True)
 class Load:
-    """A `load_state_dict`."""
+    """One call of `load_state_dict`."""
 
     what: str  # "model" or "optimizer"
     step: int
@@ -140,7 +140,7 @@ class Epoch:
 
 @dataclass(frozen=True)
 class StepTiming:
-    """A run of steps. Times are seconds for each step."""
+    """The timing of a run of steps, in seconds for each step."""
 
     reductions: int  # at its end
     steps: int
@@ -158,18 +158,18 @@ class AssertedValue:
 
     key: str  # the name and the line
     name: str
-    number: int  # among the claims with this key
+    number: int  # among the calls with this key
     step: int
     digest: int
     history: int  # of the earlier ones
     text: str = ""
-    leaves: str = ""  # a line for each: path, tab, value; old claims have none
+    leaves: str = ""  # a line for each: path, tab, value; old values have none
     site: CallSite = _NO_SITE
 
 
 @dataclass(frozen=True)
 class NewCallOrder:
-    """The first time that two call chains followed one another on this rank."""
+    """The first time that two call stacks followed one another on this rank."""
 
     channel: str
     position: int
@@ -178,14 +178,14 @@ class NewCallOrder:
 @dataclass(frozen=True)
 class Training:
     weights: Tuple[Weights, ...] = ()
-    feeds: Tuple[BatchSamples, ...] = ()
+    feeds: Tuple[BatchSamples, ...] = ()  # samples of the batches, for each model
     loads: Tuple[Load, ...] = ()
     epochs: Tuple[Epoch, ...] = ()
     repeated: Optional[Epoch] = None  # it had the order of the pass before it
     paced: str = ""  # the key of the weights whose steps were timed
-    paces: Tuple[StepTiming, ...] = ()
-    claims: Tuple[AssertedValue, ...] = ()
-    landmarks: Tuple[NewCallOrder, ...] = ()
+    paces: Tuple[StepTiming, ...] = ()  # step timings
+    claims: Tuple[AssertedValue, ...] = ()  # the values of `assert_same`
+    landmarks: Tuple[NewCallOrder, ...] = ()  # where calls first came in a new order
     ended: bool = False
     serial: int = 0  # rises with each change
     off: Tuple[str, ...] = ()  # checks that a fault has turned off on this rank

@@ -1,4 +1,4 @@
-"""One look at a job: the plain records that diagnosis works on."""
+"""Defines a snapshot of a job: the plain records that diagnosis works on."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ DONE = 1
 OPEN = 2  # asynchronous, and nobody has asked for its result
 EXPECTED = 3  # asynchronous, and polled or turned into a future
 BLOCKED = 4  # a thread is waiting for it
-QUEUED = 5  # the host went on, but later work in its lane waits for it
+QUEUED = 5  # the host went on, but later work in its CUDA stream waits for it
 FAILED = 6
 REJECTED = 7  # torch refused its arguments, so it took no position
 CAUGHT = 8  # it failed or was aborted, and the script went on; worked out by `Job`, never stored
@@ -61,7 +61,7 @@ class Signature(NamedTuple):
 
     @property
     def must_match(self) -> tuple[object, ...]:
-        """The part on which all members must agree, whatever their data."""
+        """Return the part on which all members must agree, whatever their data."""
         if self.op in ("send", "recv", "all_to_all"):
             return (self.op,)
         dtype = self.dtype if self.elements != 0 else ""
@@ -82,9 +82,9 @@ def fingerprint(signature: Signature) -> int:
     return zlib.crc32(repr(signature.must_match).encode())
 
 
-def extend_digest(digest: int, contract_fingerprint: int) -> int:
-    """Equal digests at one position mean that the ranks agreed on every call so far."""
-    return (digest * 1000003 + contract_fingerprint) & 0xFFFFFFFFFFFFFFFF
+def extend_digest(digest: int, call_fingerprint: int) -> int:
+    """Add a call to a digest. Ranks with equal digests have agreed on every call so far."""
+    return (digest * 1000003 + call_fingerprint) & 0xFFFFFFFFFFFFFFFF
 
 
 @dataclass
@@ -144,7 +144,7 @@ class Rank:
         return self.identity.rank
 
     def since(self, moment: float) -> float:
-        """Seconds that the rank has spent running after `moment`."""
+        """Return the seconds that the rank has spent running after `moment`."""
         until = self.now if self.process == RUNNING else self.heartbeat
         return max(0.0, until - max(moment, self.awake_since))
 
@@ -183,7 +183,7 @@ class Job:
     store_problem: str = ""  # "refused", "unresolvable" or "silent"; empty if it answers
     store_is_local: bool = False
     shm_free: int | None = None
-    silent: list[Silence] = field(default_factory=list)  # their ranks are not in `ranks`
+    silent: list[Silence] = field(default_factory=list)  # unreachable hosts; not in `ranks`
     heard_at: float = float("inf")  # every other host has reported since then
     is_assembling: bool = False  # hosts are still signing in
     is_helper: bool = False  # a rank of another job started it, as a trainer does its server
@@ -194,7 +194,7 @@ class Job:
 
     @functools.cached_property
     def by_rank(self) -> dict[int, Rank]:
-        """The ranks whose records can be trusted to be complete."""
+        """Return the ranks whose records can be trusted to be complete."""
         joined_last = sorted(self.ranks, key=lambda rank: rank.status.phase != facts.STARTING)
         return {rank.rank: rank for rank in joined_last if not rank.status.off}
 
@@ -204,7 +204,7 @@ class Job:
 
     @functools.cached_property
     def _misaligned(self) -> set[str]:
-        """Groups whose members installed the guard after different numbers of calls."""
+        """Return the groups whose members installed the guard after unequal numbers of calls."""
         groups = {group for rank in self.ranks for group in rank.status.adopted}
         members = {group: facts.members_in(group) for group in groups}
         adopted = {number: rank.status.adopted for number, rank in self.by_rank.items()}
@@ -216,7 +216,7 @@ class Job:
 
     @functools.cached_property
     def _shifted(self) -> set[str]:
-        """Channels that work again after a failure, though the ranks count their calls apart."""
+        """Return the channels that work again after a failure, but whose ranks count apart."""
         calls = [call for rank in self.ranks for call in rank.calls]
         failed = {call.channel.key for call in calls if call.state == CAUGHT}
         digests: dict[tuple[str, int], set[int]] = {}
@@ -226,7 +226,7 @@ class Job:
         return {key for (key, _), seen in digests.items() if len(seen) > 1}
 
     def is_incomplete(self, channel: facts.Channel) -> bool:
-        """Some calls on it went unseen, so its positions prove nothing."""
+        """Return whether calls on the channel went unseen, so that its positions prove nothing."""
         if self._misaligned and facts.group_key(channel.group, channel.ranks) in self._misaligned:
             return True
         if channel.target is None and channel.key in self._shifted:
@@ -241,7 +241,7 @@ class Job:
 
 
 def once_per_job(function: Callable[[Job], T]) -> Callable[[Job], T]:
-    """For a result that several rules need. As with `by_rank`, the job must be complete by then."""
+    """Cache a function's result on the job, which must be complete by the first call."""
     name = f"{function.__module__}.{function.__name__}"
 
     @functools.wraps(function)
@@ -254,6 +254,6 @@ def once_per_job(function: Callable[[Job], T]) -> Callable[[Job], T]:
 
 
 def job_of(ranks: list[Rank], interrupted: bool = False) -> Job:
-    """Where the ranks' settings differ, the lowest rank's hold."""
+    """Build a job from ranks. Where their settings differ, the lowest rank's hold."""
     ordered = sorted(ranks, key=lambda rank: rank.rank)
     return Job(ordered, ordered[0].status.settings if ordered else Settings(), interrupted)

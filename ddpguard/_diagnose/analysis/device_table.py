@@ -1,4 +1,4 @@
-"""Which physical GPU an ordinal means."""
+"""Works out which physical GPU a CUDA ordinal means."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _MOST_ROWS = 16
 
 
 def visible(gpus: tuple[Gpu, ...], variable: str | None) -> list[str]:
-    """UUIDs by ordinal. Like CUDA, it stops at the first entry that names no device."""
+    """Return the UUIDs by ordinal. Like CUDA, stop at the first entry that names no device."""
     by_index = [(gpu.index, gpu.instances[0] if gpu.instances else gpu.uuid) for gpu in gpus]
     if variable is None:
         return [uuid for _, uuid in by_index]
@@ -42,7 +42,7 @@ def uuid_of(rank: Rank, placement: Placement) -> str | None:
 
 
 def chosen(rank: Rank) -> Placement | None:
-    """The placement that counts: one that ended the rank, one that was used, or the latest."""
+    """Return the placement that counts: one that ended the rank, one in use, or the latest."""
     placements = rank.status.devices.placements
     if placements and placements[-1].failed:
         return placements[-1]

@@ -35,7 +35,7 @@ class Disagreement:
 
     @property
     def is_about_dtype_alone(self) -> bool:
-        """Whether the backend sends equal bytes for all sides, so that the call does complete."""
+        """Return whether all sides send equally many bytes, so that the call does complete."""
         sent = [call.signature.as_sent_by(call.channel.backend) for _, call in self.entries]
         is_message = self.sides[0].call.channel.target is not None
         return len({each[1:3] if is_message else each.must_match for each in sent}) == 1 and (
@@ -43,7 +43,7 @@ class Disagreement:
         )
 
 
-def _sound_calls(rank: Rank, count_intent: bool) -> Iterator[Call]:
+def _sound_calls(rank: Rank, with_pending: bool) -> Iterator[Call]:
     """Yield the calls that are no effect of SIGTERM, or of a failure that still stands."""
     handling = rank.status.handling
     for call in rank.calls:
@@ -54,7 +54,7 @@ def _sound_calls(rank: Rank, count_intent: bool) -> Iterator[Call]:
         yield call
         if call.state == view.FAILED:
             return
-    if count_intent and rank.backward is not None:
+    if with_pending and rank.backward is not None:
         yield rank.backward
 
 
@@ -70,13 +70,13 @@ def by_position(job: Job) -> dict[tuple[str, int], list[tuple[Rank, Call]]]:
 
 
 def _are_bytes_on_purpose(calls: list[Call]) -> bool:
-    """One side may pass a tensor's raw bytes, where the backend sends nothing else anyway."""
+    """Return whether one side passes a tensor's raw bytes, which is all that the backend sends."""
     sent = {call.signature.as_sent_by(call.channel.backend)[1:5] for call in calls}
     dtypes = {call.signature.dtype for call in calls}
     return len(sent) == 1 and len(dtypes) == 2 and not dtypes.isdisjoint(("uint8", "int8"))
 
 
-def _message_conflict(job: Job, entries: list[tuple[Rank, Call]]) -> bool:
+def _p2p_conflict(job: Job, entries: list[tuple[Rank, Call]]) -> bool:
     calls = {call.signature.op: (rank, call) for rank, call in entries}
     if len(calls) != 2:
         return False
@@ -92,7 +92,7 @@ def _message_conflict(job: Job, entries: list[tuple[Rank, Call]]) -> bool:
 
 
 def _sides(entries: list[tuple[Rank, Call]]) -> list[Side]:
-    intents = [entry for entry in entries if entry[1].index == 0]
+    pending = [entry for entry in entries if entry[1].index == 0]  # DDP's gradient calls to come
     calls = [entry for entry in entries if entry[1].index]
     if len({call.digest for _, call in calls}) > 1:
         return []  # they parted earlier
@@ -103,28 +103,28 @@ def _sides(entries: list[tuple[Rank, Call]]) -> list[Side]:
     is_even = all(call.signature.reduce_op == view.EQUAL_SPLITS for _, call in calls)
     alike = grouped(calls, lambda e: e[1].signature[:3] if is_even else e[1].signature.must_match)
     sides = list(map(Side, alike.values()))
-    if intents and not any(
+    if pending and not any(
         call.flags & view.IN_BACKWARD and call.signature.op != view.DDP_GRADIENTS
         for _, call in calls
     ):
         gradients = [side for side in sides if side.call.signature.op == view.DDP_GRADIENTS]
         if gradients:
-            gradients[0].entries += intents
+            gradients[0].entries += pending
         else:
-            sides.append(Side(intents))
+            sides.append(Side(pending))
     return sorted(sides, key=lambda side: (len(side.entries), side.ranks))
 
 
 @view.once_per_job
 def find(job: Job) -> list[Disagreement]:
-    """At most one for each channel, the earliest first."""
+    """Return the first disagreement on each channel, the earliest first."""
     found: dict[str, Disagreement] = {}
     for (key, _), entries in by_position(job).items():
         first = entries[0][1]
         if len(entries) < 2 or job.is_incomplete(first.channel):
             continue
         if first.channel.target is not None:
-            conflict = _message_conflict(job, entries)
+            conflict = _p2p_conflict(job, entries)
             sides = [Side([entry]) for entry in entries] if conflict else []
         elif all(call.signature == first.signature for _, call in entries):
             continue
@@ -139,7 +139,7 @@ def find(job: Job) -> list[Disagreement]:
 
 
 def out_of_step(job: Job) -> dict[str, list[tuple[Rank, Call]]]:
-    """Channels whose members differ on some earlier call, seen or not."""
+    """Return the channels whose members differ on some earlier call, seen or not."""
     return {
         key: entries
         for (key, _), entries in by_position(job).items()
@@ -150,7 +150,7 @@ def out_of_step(job: Job) -> dict[str, list[tuple[Rank, Call]]]:
 
 
 def unexplained_spans(job: Job) -> dict[str, tuple[int, ...]]:
-    """For channels whose members parted on an unseen call: the positions between which it lies."""
+    """Return, for channels whose members parted on an unseen call, the positions around it."""
     parted = set(out_of_step(job)) - {found.sides[0].call.channel.key for found in find(job)}
     spans = {key: [0, 1 << 62] for key in sorted(parted)[:4]}
     for (key, position), entries in by_position(job).items() if spans else ():

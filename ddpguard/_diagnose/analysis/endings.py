@@ -24,7 +24,7 @@ def is_effect(raised: Raised) -> bool:
 
 
 def fatal_exception(rank: Rank) -> Raised | None:
-    """The exception that ends the process, also where the script turned it into an exit status."""
+    """Return the exception that ends the process, even if it was turned into an exit status."""
     status = rank.status
     if status.uncaught is not None:
         return status.uncaught
@@ -69,7 +69,7 @@ def was_in_a_call(rank: Rank) -> bool:
 
 
 def has_left(rank: Rank) -> bool:
-    """It will make no further call in this attempt."""
+    """Return whether the rank will make no further call in this attempt."""
     status = rank.status
     if rank.process == view.GONE or status.leaving or status.phase == facts.CLOSED:
         return True
@@ -83,7 +83,7 @@ def has_left(rank: Rank) -> bool:
 
 
 def _handles_sigterm_from_outside(job: Job) -> bool:
-    """A launcher also sends it, to the survivors of a fault."""
+    """Return whether ranks handle a SIGTERM that is not the launcher's answer to a fault."""
     ranks = job.by_rank.values()
     handled = {rank: call.at for rank in ranks for call in rank.calls if call.site.on_sigterm}
     if not handled:
@@ -106,7 +106,7 @@ def _had_failed_by(rank: Rank, moment: float) -> bool:
 
 
 def is_interrupted(job: Job) -> bool:
-    """The user or a scheduler is ending the job, so no rank is to blame for how it ends."""
+    """Return whether the user or a scheduler is ending the job, so that no rank is to blame."""
     if job.interrupted or _handles_sigterm_from_outside(job):
         return True
     for rank in job.by_rank.values():

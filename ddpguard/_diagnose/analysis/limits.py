@@ -1,4 +1,4 @@
-"""How long a wait may last."""
+"""Decides when a wait is worth a warning, and when it is an error."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SHARE_OF_GROUP_TIMEOUT = 0.8  # so that the warning is out before torch gives u
 
 
 class Limits:
-    """For a wait of `seconds` among `ranks`, whose open sections replace the settings."""
+    """The limits on a wait of `seconds` among `ranks`, whose open sections replace the settings."""
 
     def __init__(
         self, job: Job, ranks: Iterable[Rank], seconds: float, group_timeout: float | None

@@ -18,7 +18,7 @@ def _by_position(rank: Rank, key: str) -> dict[int, Call]:
 
 
 def where_they_parted(job: Job, behind: Rank, call: Call, ahead: Rank) -> Disagreement | None:
-    """If `behind` is only now making a call that `ahead` made a few positions earlier."""
+    """Find the extra call, if `behind` is only now making one that `ahead` made just before."""
     key = call.channel.key
     ours, theirs = (
         {position: _origin(made) for position, made in _by_position(rank, key).items()}

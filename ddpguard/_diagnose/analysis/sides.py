@@ -11,7 +11,7 @@ from ddpguard._model.ranks import name_ranks
 
 
 def _culprits(sides: list[Side], suspect: Side | None = None) -> tuple[list[int], str]:
-    """All but the largest side; and a note where that says nothing."""
+    """Return the ranks to blame, and a note if the records cannot single any out."""
     ranks = [side.ranks for side in sides]
     if has_majority(ranks):
         return minority(ranks), ""
@@ -55,10 +55,7 @@ def finding_about(
 
 def activity(side: Side) -> str:
     ranks, name = side.ranks, wording.name_of(side.call)
-    action = f"{wording.verb(ranks, 'was', 'were')} in" if wording.is_ddp(side.call) else "called"
-    hook = (
-        f" in {side.call.site.hook}"
-        if side.call.site.hook and not wording.is_ddp(side.call)
-        else ""
-    )
-    return f"{name_ranks(ranks)} {action} {name}{hook}"
+    if wording.is_ddp(side.call):
+        return f"{name_ranks(ranks)} {wording.verb(ranks, 'was', 'were')} in {name}"
+    hook = side.call.site.hook and f" in {side.call.site.hook}"
+    return f"{name_ranks(ranks)} called {name}{hook}"

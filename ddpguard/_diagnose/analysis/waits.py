@@ -1,4 +1,4 @@
-"""Who waits, and for whom."""
+"""Works out which ranks wait, and for whom."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Wait:
 
 
 def waited_calls(rank: Rank) -> list[Call]:
-    """Blocked calls, and the queued calls at the head of each lane."""
+    """Return the blocked calls, and the queued calls at the head of each thread or CUDA stream."""
     queued = [call for call in rank.calls if call.state == view.QUEUED]
     first_awaited: dict[int, int] = {}
     for call in queued:
@@ -45,7 +45,7 @@ def waited_calls(rank: Rank) -> list[Call]:
 
 
 def _reached(rank: Rank, waited: list[Call]) -> dict[str, int]:
-    """Positions without the calls that are held up behind another in their lane."""
+    """Return the rank's positions, without calls that are held up behind one in their stream."""
     heads = {call.lane: call.awaited_after for call in waited if call.state == view.QUEUED}
     # A rank that is leaving no longer reports what completes.
     if not heads or rank.status.exit or rank.status.leaving or rank.process == view.GONE:
@@ -61,7 +61,7 @@ def _reached(rank: Rank, waited: list[Call]) -> dict[str, int]:
 
 class Waits:
     def __init__(self, job: Job, with_failed: bool = False) -> None:
-        """`with_failed` gives the waits as they were before a timeout ended some of them."""
+        """Find the job's waits; `with_failed`, as they were before a timeout ended some."""
         self.job = job
         self._waited = {number: waited_calls(rank) for number, rank in job.by_rank.items()}
         for number, rank in job.by_rank.items() if with_failed else ():
@@ -86,7 +86,7 @@ class Waits:
 
     @functools.cached_property
     def failed(self) -> list[Wait]:
-        """Each rank's first failed call."""
+        """Return the wait of each rank's first failed call."""
         found = []
         for rank in self.job.by_rank.values():
             call = next((call for call in rank.calls if call.state == view.FAILED), None)
@@ -97,20 +97,17 @@ class Waits:
     def collective(self, rank: Rank, call: Call) -> Collective:
         channel = call.channel
         if channel.target is not None:
-            return self._message(rank, call)
+            return self._p2p(rank, call)
         root = call.signature.root
-        is_root = root is not None and channel.members[root : root + 1] == (rank.rank,)
+        roots = () if root is None else channel.members[root : root + 1]
+        is_root = roots == (rank.rank,)
         key = (channel.key, call.position, root, is_root)
         if key not in self._collectives:
             absent, unknown = self._split(channel, channel.members, call.position)
             # Data travels along a tree, so only the root is sure to be needed, and to need all.
             needs_all = root is None or is_root
-            if (
-                root is not None
-                and not is_root
-                and set(channel.members[root : root + 1]) & set(absent)
-            ):
-                absent, needs_all = (channel.members[root],), True
+            if not needs_all and roots and roots[0] in absent:
+                absent, needs_all = roots, True
             self._collectives[key] = Collective(absent, unknown, not needs_all)
         return self._collectives[key]
 
@@ -123,7 +120,7 @@ class Waits:
         absent = (n for n in needed if n in reached and reached[n].get(channel.key, 0) < position)
         return tuple(absent), tuple(n for n in needed if n not in reached)
 
-    def _message(self, rank: Rank, call: Call) -> Collective:
+    def _p2p(self, rank: Rank, call: Call) -> Collective:
         channel = call.channel
         assert channel.target is not None
 

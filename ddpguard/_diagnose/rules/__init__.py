@@ -1,1 +1,1 @@
-"""The rules. Each turns the records of a job into findings of one kind."""
+"""Holds the rules. Each turns the records of a job into findings of one kind."""

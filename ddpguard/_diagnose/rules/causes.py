@@ -1,4 +1,4 @@
-"""Causes that hide behind a mismatch or a deadlock: an exception, or a partial backward pass."""
+"""Finds what hides behind a mismatch or a deadlock: an exception, or a partial backward pass."""
 
 from __future__ import annotations
 

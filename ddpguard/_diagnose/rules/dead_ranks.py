@@ -1,4 +1,4 @@
-"""A rank raised or died."""
+"""Finds ranks that raised or died."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _SIGNAL_FIXES = {
 
 
 def primary(waits: Waits) -> Iterator[Verdict]:
-    """Ends that no other rank can have caused."""
+    """Yield a verdict on an exception or a death that no other rank can have caused."""
     job = waits.job
     ranks = recovery.ranks_that_count(waits)
     raisers = [(r, e) for r in ranks if (e := _exception(r, waits)) and not endings.is_effect(e)]
@@ -64,7 +64,7 @@ def primary(waits: Waits) -> Iterator[Verdict]:
 
 
 def leftover(waits: Waits) -> Iterator[Verdict]:
-    """What looks like an effect is the best account there is, once no cause has shown up."""
+    """Yield a verdict on what looks like an effect, the best account once no cause has shown."""
     job = waits.job
     ranks = recovery.ranks_that_count(waits)
     dead = [rank for rank in ranks if endings.was_killed(rank)]
@@ -99,14 +99,14 @@ def leftover(waits: Waits) -> Iterator[Verdict]:
 
 
 def _were_ended_by_their_agent(ranks: list[Rank]) -> bool:
-    """When an elastic job changes size, each host's agent ends its ranks in its own time."""
+    """Return whether an elastic agent ended its host's ranks, as when the job changes size."""
     environ = ranks[0].identity.environ
     local = environ.get("LOCAL_WORLD_SIZE", "")
     return "TORCHELASTIC_RUN_ID" in environ and local.isdigit() and len(ranks) >= int(local)
 
 
 def _exception(rank: Rank, waits: Waits) -> Raised | None:
-    """A script may also catch it, tidy up and leave in good order, and so abandon the others."""
+    """Return the exception that ended the rank, or that it caught before abandoning the others."""
     fatal = endings.fatal_exception(rank)
     ending = rank.status.leaving or rank.status.exit
     if fatal or ending is None or ending.handling is None or ending.handling.kind == "SystemExit":
@@ -120,7 +120,7 @@ def _age(job: Job, moment: float) -> float:
 
 
 def has_stranded_ranks(waits: Waits) -> bool:
-    """Part of the job was ended from outside, and the rest was not."""
+    """Return whether part of the job was ended from outside, and the rest still waits for it."""
     gone = [rank for rank in waits.job.by_rank.values() if rank.process == view.GONE]
     stuck = (wait for wait in recovery.hurt(waits, gone, True) if wait.call.state != view.FAILED)
     since = min((endings.died_at(rank) for rank in gone), default=0.0)
@@ -146,7 +146,7 @@ def _last_step(rank: Rank) -> str:
 
 
 def _in_worker(rank: Rank, raised: Raised) -> list[Location]:
-    """A DataLoader passes on a worker's traceback as text."""
+    """Locate the user's line in a DataLoader worker's traceback, which is passed on as text."""
     frames = _WORKER_FRAME.findall(raised.message) if raised.message.startswith("Caught ") else []
     own = [frame for frame in frames if "-packages/" not in frame[0]][-1:]
     return [

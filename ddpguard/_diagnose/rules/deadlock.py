@@ -8,7 +8,7 @@ from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import endings
 from ddpguard._diagnose.analysis.waits import Collective, Wait, Waits
 from ddpguard._diagnose.rules import causes, groups
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, new_finding
+from ddpguard._diagnose.verdict import GRACE_PERIOD, Verdict, as_warning, new_finding
 from ddpguard._model import view
 from ddpguard._model.finding import Finding
 from ddpguard._model.majority import has_majority, sides_of
@@ -20,7 +20,7 @@ _QUICKLY_SENT = 1 << 16
 
 
 def _is_stable(wait: Wait) -> bool:
-    """The heartbeat vouches that the rank's threads and queues were looked at since."""
+    """Return whether the wait has lasted, by a heartbeat that checked threads and queues since."""
     rank = wait.rank
     began = max(wait.call.at, rank.progress_at if wait.call.state == view.QUEUED else 0.0)
     latest = max(call.at for call in rank.calls)
@@ -36,7 +36,7 @@ def _is_stable(wait: Wait) -> bool:
 
 
 def _is_held_back(rank: Rank, its_waits: list[Wait], call: view.Call) -> list[Wait]:
-    """The waits of `rank` that keep it from joining another rank's `call`."""
+    """Return the waits of `rank` that keep it from joining another rank's `call`."""
     key = call.channel.key
     queued = [wait for wait in its_waits if wait.call.state == view.QUEUED]
     made = next(
@@ -50,7 +50,7 @@ def _is_held_back(rank: Rank, its_waits: list[Wait], call: view.Call) -> list[Wa
 
 
 def _stuck(waits: Waits, trust_threads: bool) -> dict[Wait, list[Wait]]:
-    """The waits that can never end, each with the stuck waits that it depends on.
+    """Return the waits that can never end, each with the stuck waits that it depends on.
 
     It starts from all waits and strikes out those that something outside could end.
     """
@@ -118,17 +118,17 @@ def timed_out(waits: Waits) -> Iterator[Verdict]:
 
 
 def _is_final(waits: Waits, cycle: list[Wait]) -> bool:
-    """A rank that is still on its way to one of these calls could tip the majority."""
+    """Return whether it is too late for a rank that is still on its way to tip the majority."""
     undecided = any(
         number not in waits.by_rank and waits.job.by_rank[number].process != view.GONE
         for wait in cycle
         for number in wait.collective.absent
     )
-    return not undecided or min(wait.seconds for wait in cycle) >= STABLE_AFTER + PATIENCE
+    return not undecided or min(wait.seconds for wait in cycle) >= STABLE_AFTER + GRACE_PERIOD
 
 
 def suspicion(waits: Waits) -> Finding | None:
-    """A cycle that another of the script's threads could still break."""
+    """Return a warning about a cycle that another of the script's threads could still break."""
     stuck = _stuck(waits, trust_threads=False)
     finding = _explain(waits, stuck) if stuck else None
     if finding is not None:
@@ -166,11 +166,8 @@ def _explain(waits: Waits, stuck: dict[Wait, list[Wait]]) -> Finding | None:
     if len(links) > wording.MOST_SIDES:
         links[wording.MOST_SIDES :] = [f"and so on, for {len(links)} ranks"]
     behind = wording.numbers(wait.rank for wait in waiting if wait.collective not in collectives)
-    links.append(
-        f"{name_ranks(behind)} {wording.verb(behind, 'waits', 'wait')} behind them"
-        if behind
-        else ""
-    )
+    if behind:
+        links.append(f"{name_ranks(behind)} {wording.verb(behind, 'waits', 'wait')} behind them")
     locations = wording.locate_calls(everyone)
     creating = [wait for wait in involved if wait.call.signature.op == view.NEW_GROUP]
     if creating:

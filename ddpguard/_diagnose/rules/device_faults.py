@@ -1,4 +1,4 @@
-"""Faults of device choice that one rank's own record shows."""
+"""Finds the faults of device choice that one rank's own record shows."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ddpguard._model import advice, facts
 from ddpguard._model.finding import Finding
 from ddpguard._model.view import Rank
 
-_SPOILT = re.compile(
+_FAILED_AFTER_FORK = re.compile(
     r"initialization error|re-initialize CUDA in forked|driver initialization failed"
 )
 _NO_DEVICE = re.compile(
@@ -32,7 +32,7 @@ def forked_too_late(rank: Rank) -> Finding | None:
     if fork is None or fork.driver_started is False:
         return None
     message = _fatal_message(rank)
-    has_failed = _SPOILT.search(message) or (
+    has_failed = _FAILED_AFTER_FORK.search(message) or (
         "no GPUs found" in message and device_table.visible_to(rank)
     )
     if not has_failed and not (fork.driver_started and rendezvous and rendezvous.backend == "nccl"):
@@ -74,7 +74,7 @@ def late_visibility(rank: Rank) -> Finding | None:
 
 
 def failed_of_visibility(rank: Rank) -> Finding | None:
-    """Once training is under way, only an error about the choice of device counts."""
+    """Blame a failure on a late CUDA_VISIBLE_DEVICES. In training, only device errors count."""
     raised, message = endings.fatal_exception(rank), _fatal_message(rank)
     if rank.status.devices.late_change is None or (raised and endings.is_effect(raised)):
         return None
@@ -88,15 +88,11 @@ def missing_device(rank: Rank) -> Finding | None:
     placement, uuids = device_table.chosen(rank), device_table.visible_to(rank)
     if raised is None:
         return None
-    is_beyond = (
-        placement is not None
-        and placement.failed
-        and uuids is not None
-        and placement.ordinal >= len(uuids)
-    )
+    failed = placement if placement and placement.failed else None
+    is_beyond = failed and uuids is not None and failed.ordinal >= len(uuids)
     if not is_beyond and not _NO_DEVICE.search(raised.message):
         return None
-    wanted = f"cuda:{placement.ordinal}" if placement and placement.failed else "a GPU"
+    wanted = f"cuda:{failed.ordinal}" if failed else "a GPU"
     sees = (
         "that it does not see"
         if uuids is None
@@ -127,7 +123,7 @@ def too_few_fix(uuids: list[str] | None) -> str:
 
 
 def ignoring_local_rank(ranks: list[Rank], value: int | None = None) -> str:
-    """Says so if one of the ranks took its option's default, `value`, for its local rank."""
+    """Return a note if a rank took its option's default, `value`, for its local rank."""
     for rank in ranks:
         flag, local = rank.status.devices.flag, rank.identity.environ.get("LOCAL_RANK")
         if (
@@ -145,7 +141,7 @@ def ignoring_local_rank(ranks: list[Rank], value: int | None = None) -> str:
 
 
 def local_rank_ignored(rank: Rank) -> Finding | None:
-    """The option kept the script from setting up a group, or from starting at all."""
+    """Find a --local_rank option that kept the script from setting up a group, or from starting."""
     flag, raised = rank.status.devices.flag, endings.fatal_exception(rank)
     if flag is None or rank.status.phase != facts.STARTING or rank.status.exit is None:
         return None

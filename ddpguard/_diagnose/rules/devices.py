@@ -49,7 +49,7 @@ def _failed_placing(rank: Rank) -> bool:
 
 
 def _pending_share(job: Job, rank: Rank) -> Iterator[Verdict]:
-    """Holds other verdicts back while the neighbours of a rank whose placement failed choose."""
+    """Hold other verdicts back while the neighbours of a rank whose placement failed choose."""
     raised = endings.fatal_exception(rank)
     size = rank.identity.environ.get("LOCAL_WORLD_SIZE", "")
     local = int(size) if size.isdigit() else 1
@@ -79,7 +79,7 @@ def _shared(job: Job) -> Iterator[Verdict]:
 
 
 def _meet_in_nccl(sharers: list[tuple[Rank, Placement]]) -> bool:
-    """Ranks in different groups may share a GPU."""
+    """Return whether two of the ranks are in one group. Different groups may share a GPU."""
     groups = [placement.group for _, placement in sharers if placement.committed]
     return len(set(groups)) < len(groups)
 
@@ -148,12 +148,7 @@ def _nearly_full(rank: Rank) -> Finding | None:
     devices, placement = rank.status.devices, device_table.chosen(rank)
     uuid = placement and device_table.uuid_of(rank, placement)
     gpu = next((gpu for gpu in devices.gpus or () if gpu.uuid == uuid), None)
-    if (
-        not placement
-        or not gpu
-        or not devices.unused_so_far
-        or gpu.used <= _NEARLY_FULL * gpu.total
-    ):
+    if not (placement and gpu and devices.unused_so_far and gpu.used > _NEARLY_FULL * gpu.total):
         return None
     return new_finding(
         "device-memory-low",

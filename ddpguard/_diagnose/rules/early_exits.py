@@ -1,4 +1,4 @@
-"""A rank ended, or destroyed its group, while others still need it."""
+"""Finds a rank that ended, or destroyed its group, while others still need it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import endings, recovery, shifts
 from ddpguard._diagnose.analysis.waits import Wait, Waits
 from ddpguard._diagnose.rules import causes, dead_ranks, mismatch, uneven
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, new_finding
+from ddpguard._diagnose.verdict import GRACE_PERIOD, Verdict, new_finding
 from ddpguard._model import advice, facts, view
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
@@ -50,14 +50,16 @@ def verdicts(waits: Waits) -> Iterator[Verdict]:
         age = max(wait.seconds for wait in waiters)
         has_failed = any(wait.call.state == view.FAILED for wait in waiters)
         is_complete = len(leavers) == len(collective.absent)
-        is_final = is_over or age >= PATIENCE or (is_complete and (has_failed or age >= _SETTLING))
+        is_final = (
+            is_over or age >= GRACE_PERIOD or (is_complete and (has_failed or age >= _SETTLING))
+        )
         yield dead_ranks.after_loss(waits, _explain(waits, leavers, waiters), leavers, is_final)
         return
     yield from _failed_exit(waits, list(gone.values()))
 
 
 def _failed_exit(waits: Waits, gone: list[Rank]) -> Iterator[Verdict]:
-    """The launcher may end the other ranks before they come to miss this one."""
+    """Yield a verdict on a failing exit, if the launcher ended the others before they missed it."""
     ranks = list(waits.job.by_rank.values())
     quitters = [rank for rank in gone if endings.exit_status(rank) and not endings.was_killed(rank)]
     left_at = min((r.status.exit.at for r in quitters if r.status.exit), default=0.0)
@@ -79,7 +81,7 @@ def _exit_in_script(rank: Rank) -> facts.Exit | None:
 
 
 def _how(rank: Rank) -> tuple[str, facts.CallSite | None, str]:
-    """What it did, where, and that place's label."""
+    """Return how the rank left, where, and the label for that place."""
     status, code = rank.status, endings.exit_status(rank)
     if ending := _exit_in_script(rank):
         return f"exited with status {ending.status}", ending.site, "exits"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from ddpguard._diagnose import wording
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, new_finding
+from ddpguard._diagnose.verdict import GRACE_PERIOD, Verdict, as_warning, new_finding
 from ddpguard._model import advice, view
 from ddpguard._model.facts import Group
 from ddpguard._model.finding import Finding
@@ -52,7 +52,7 @@ def _judge(job: Job, name: str, sides: list[list[tuple[Rank, Group]]]) -> Iterat
         is_complete = len(chosen) == len(job.by_rank)
         yield Verdict(
             _finding(sides),
-            is_final=job.over or max(ages) >= (0.2 if is_complete else PATIENCE),
+            is_final=job.over or max(ages) >= (0.2 if is_complete else GRACE_PERIOD),
             calls=used,
         )
     elif _all_wait(calls):
@@ -60,7 +60,7 @@ def _judge(job: Job, name: str, sides: list[list[tuple[Rank, Group]]]) -> Iterat
 
 
 def _all_wait(calls: list[tuple[Rank, view.Call]]) -> bool:
-    """Separate groups under one name share their keys in the store, and can connect crosswise."""
+    """Return whether a first call hangs: groups of one name share store keys, and may cross."""
     firsts = [
         (rank, call) for rank, call in calls if call.position == 1 and not call.channel.queued
     ]

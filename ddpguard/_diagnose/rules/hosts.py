@@ -1,4 +1,4 @@
-"""A host has stopped reporting. That is no proof: it takes a limit or a failure to be an error."""
+"""Finds hosts that have stopped reporting. Only a timeout or a failure makes that an error."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def errors(waits: Waits) -> Iterator[Verdict]:
 
 
 def lateness(waits: Waits) -> Iterator[Verdict]:
-    """A store that is slow or gone harms nobody while the job's calls complete."""
+    """Yield a verdict on a silent host only if calls wait for it; until then it harms nobody."""
     job = waits.job
     waiters = [w for w in waits.all if w.collective.unknown and w.rank.process == view.RUNNING]
     own = [verdict for verdict in stalls.verdicts(waits) if verdict.finding.culprit_ranks]

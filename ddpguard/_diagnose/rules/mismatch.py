@@ -10,7 +10,7 @@ from ddpguard._diagnose.analysis import disagreements, shifts
 from ddpguard._diagnose.analysis.disagreements import Disagreement, Side
 from ddpguard._diagnose.analysis.sides import activity, finding_about
 from ddpguard._diagnose.rules import causes, models, uneven
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, new_finding
+from ddpguard._diagnose.verdict import GRACE_PERIOD, Verdict, as_warning, new_finding
 from ddpguard._model import advice, view
 from ddpguard._model.facts import Block
 from ddpguard._model.finding import Finding
@@ -46,7 +46,7 @@ def verdicts(job: Job) -> Iterator[Verdict]:
 
 
 def lost_verdicts(job: Job) -> Iterator[Verdict]:
-    """The ranks differ on a call that the records no longer hold."""
+    """Yield a warning where the ranks differ on a call that the records no longer hold."""
     explained = {found.sides[0].call.channel.key for found in disagreements.find(job)}
     for key, entries in disagreements.out_of_step(job).items():
         if key not in explained:
@@ -61,7 +61,7 @@ def _is_final(job: Job, disagreement: Disagreement) -> bool:
     entries = disagreement.entries
     ages = [
         max(
-            rank.since(call.at) if rank.process != view.GONE else PATIENCE
+            rank.since(call.at) if rank.process != view.GONE else GRACE_PERIOD
             for rank, call in side.entries
         )
         for side in disagreement.sides
@@ -76,7 +76,7 @@ def _is_final(job: Job, disagreement: Disagreement) -> bool:
     members = present if call.channel.target is not None else call.channel.members
     known = (job.by_rank.get(number) for number in members if number not in present)
     undecided = any(rank is not None and rank.process != view.GONE for rank in known)
-    return not any(fresh) and (not undecided or min(ages) >= PATIENCE)
+    return not any(fresh) and (not undecided or min(ages) >= GRACE_PERIOD)
 
 
 def _explain(job: Job, disagreement: Disagreement) -> Finding | None:
@@ -144,7 +144,7 @@ def _arguments(sides: list[Side]) -> Finding | None:
 
 
 def _are_different_calls(sides: list[Side]) -> bool:
-    """The same operation, from different steps, modules or a branch that only some ranks take."""
+    """Return whether one operation comes from different steps, modules or branches on the rank."""
     calls = [side.call for side in sides]
     if len({(call.site.module, call.site.role and call.site.role.name) for call in calls}) > 1:
         return True

@@ -7,7 +7,7 @@ from typing import Iterator
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis.disagreements import Disagreement
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, new_finding
+from ddpguard._diagnose.verdict import GRACE_PERIOD, Verdict, new_finding
 from ddpguard._model import advice, view
 from ddpguard._model.facts import Model, TensorInfo, members_in
 from ddpguard._model.finding import Finding
@@ -19,7 +19,7 @@ _MOST_DIFFERENCES = 5
 
 
 def _layout(model: Model) -> tuple[object, ...]:
-    """What DDP pairs by position. Names may differ, as `_orig_mod.` does, and nothing breaks."""
+    """Return what DDP pairs by position. Names may differ harmlessly, as with `_orig_mod.`."""
     return tuple((tensor.kind, tensor.shape, tensor.dtype) for tensor in model.tensors)
 
 
@@ -65,7 +65,7 @@ def verdicts(job: Job) -> Iterator[Verdict]:
         members = members_in(model.channel)
         is_complete = len(built) >= sum(number in job.by_rank for number in members)
         ages = [rank.since(call.at) for rank, call in calls]
-        is_old = min(ages, default=0.0) >= PATIENCE
+        is_old = min(ages, default=0.0) >= GRACE_PERIOD
         is_decided = is_complete and not any(_is_being_checked(*entry) for entry in built)
         yield Verdict(_finding(sides), is_final=job.over or is_decided or is_old, calls=calls)
 
@@ -75,7 +75,7 @@ def _is_refused(built: list[tuple[Rank, Model]]) -> bool:
 
 
 def _is_being_checked(rank: Rank, model: Model) -> bool:
-    """DDP's own check may be about to raise, and the script may catch that."""
+    """Return whether DDP's own check may be about to raise, which the script may catch."""
     latest = next((c for c in reversed(rank.calls) if c.channel.key == model.channel), None)
     if latest is None or latest.position <= model.position:
         return rank.process == view.RUNNING and not model.refused
@@ -83,7 +83,7 @@ def _is_being_checked(rank: Rank, model: Model) -> bool:
 
 
 def _is_harmless(models: list[Model]) -> bool:
-    """Buffers are sent only if DDP is asked to; if they are, that call's mismatch is the proof."""
+    """Return whether the models differ only in buffers, which DDP is not asked to broadcast."""
 
     def parameters(model: Model) -> list[TensorInfo]:
         return [tensor for tensor in model.tensors if tensor.kind != "buffer"]
@@ -92,7 +92,7 @@ def _is_harmless(models: list[Model]) -> bool:
 
 
 def behind(job: Job, disagreement: Disagreement) -> Finding | None:
-    """The difference between models that explains a disagreement in DDP's own calls."""
+    """Return the difference between models that explains a disagreement in DDP's own calls."""
     calls = [side.call for side in disagreement.sides]
     if len({call.signature.op for call in calls}) > 1 or not wording.is_ddp(calls[0]):
         return None

@@ -1,4 +1,4 @@
-"""Names that adapters report, such as loss keys, and that differ between ranks."""
+"""Compares between ranks the sets of names that adapters report, such as loss keys."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _as_of(rank: Rank, topic: str, step: int) -> NameSet | None:
 
 
 def _differences(topic: str, names: dict[int, tuple[str, ...]]) -> tuple[list[str], list[int]]:
-    """Sentences, and the ranks that are in the minority."""
+    """Return sentences about the names that some ranks lack, and the ranks in the minority."""
     by_names = wording.grouped(names, lambda number: names[number])
     sentences, odd = [], set()
     for name in sorted({name for listed in by_names for name in listed}):
@@ -36,7 +36,7 @@ def _differences(topic: str, names: dict[int, tuple[str, ...]]) -> tuple[list[st
 
 
 def explain(job: Job, finding: Finding) -> None:
-    """Adds the differences as they stood at the last step that all ranks have begun."""
+    """Add to `finding` the differences as they stood at the last step that all ranks have begun."""
     ranks = list(job.by_rank.values())
     latest = {name_set.topic: name_set for rank in ranks for name_set in rank.status.rosters}
     if finding.code not in _EXPLAINED:

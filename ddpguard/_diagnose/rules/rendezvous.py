@@ -1,4 +1,4 @@
-"""Faults of set-up that show between ranks, or with time."""
+"""Finds the faults of `init_process_group` that show between ranks, or with time."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from ddpguard._diagnose.analysis import endings, recovery
 from ddpguard._diagnose.analysis.limits import Limits
 from ddpguard._diagnose.analysis.waits import Waits
 from ddpguard._diagnose.rules import device_faults, setup_faults
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, new_finding
+from ddpguard._diagnose.verdict import GRACE_PERIOD, Verdict, as_warning, new_finding
 from ddpguard._linux import sockets
 from ddpguard._model import advice, facts, view
 from ddpguard._model.facts import Rendezvous
 from ddpguard._model.finding import Finding, Location
-from ddpguard._model.majority import has_majority, sides_of
+from ddpguard._model.majority import grouped, has_majority, sides_of
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Job, Rank
 
@@ -95,12 +95,8 @@ def _world_sizes(job: Job, joined: list[Rank]) -> Iterator[Verdict]:
 
 
 def _duplicates(joined: list[Rank]) -> Iterator[Verdict]:
-    claimed = [
-        rank for rank in joined if "rank" in _asked(rank).values and rank.identity.world_size > 1
-    ]
-    twice = [
-        ranks for ranks in wording.grouped(claimed, lambda r: r.rank).values() if len(ranks) > 1
-    ]
+    claimed = [r for r in joined if "rank" in _asked(r).values and r.identity.world_size > 1]
+    twice = [alike for alike in grouped(claimed, lambda r: r.rank).values() if len(alike) > 1]
     if not twice:
         return
     ranks = twice[0]
@@ -129,7 +125,7 @@ def _duplicates(joined: list[Rank]) -> Iterator[Verdict]:
 
 
 def _doomed(job: Job, waiting: list[Rank]) -> Iterator[Verdict]:
-    """Set-ups that no late rank can save."""
+    """Yield verdicts on an `init_process_group` that no late rank can save."""
     if not waiting:
         return
     asked, environ = _asked(waiting[0]), waiting[0].identity.environ
@@ -176,7 +172,7 @@ def _is_loopback(asked: Rendezvous) -> bool:
 
 
 def _launch_suspicion(waiting: list[Rank]) -> Finding | None:
-    """A setting that would explain why ranks do not come."""
+    """Find a launch setting that would explain why ranks do not come."""
     rank = waiting[0]
     environ, size = rank.identity.environ, rank.identity.world_size
 
@@ -224,7 +220,7 @@ def lateness(job: Job) -> Iterator[Verdict]:
 
 
 def _delay(job: Job, waiting: list[Rank]) -> float:
-    """Once all have come, it counts from the last: the wait for that one was not the network's."""
+    """Return how long the ranks have waited. Once all have come, it counts from the last one."""
     arrived = [rank for rank in job.by_rank.values() if rank.status.rendezvous is not None]
     if len(arrived) >= waiting[0].identity.world_size and not job.store_problem:
         return min(map(_waited, arrived))
@@ -236,7 +232,7 @@ def _timed_out(rank: Rank) -> bool:
     return (
         failure is not None
         and endings.has_failed(rank)
-        and _waited(rank) >= PATIENCE
+        and _waited(rank) >= GRACE_PERIOD
         and "time" in failure.message.lower()
     )
 

@@ -1,4 +1,4 @@
-"""Faults of set-up that one rank's own record shows."""
+"""Finds the faults of `init_process_group` that one rank's own record shows."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def endpoint(rendezvous: Rendezvous) -> str:
 
 
 def of_rank(rank: Rank) -> Finding | None:
-    """Before torch has failed, only what cannot work with any version of it."""
+    """Find the rank's fault. Until torch has failed, only what no version of it accepts counts."""
     rendezvous = rank.status.rendezvous
     if rendezvous is None:
         return None

@@ -1,4 +1,4 @@
-"""Waits that last long: for a late rank, a frozen one, or the network."""
+"""Explains waits that last long: for a late rank, a frozen one, or the network."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MOST_STACKS = 6
 
 
 def _late_ranks(waits: Waits, start: list[Wait]) -> tuple[list[Rank], list[Wait]]:
-    """Follows waits to the ranks that are not themselves waiting; also gives the waits passed."""
+    """Follow waits to the ranks that do not wait themselves. Return those, and the waits passed."""
     job = waits.job
     late: dict[int, Rank] = {}
     passed, seen_ranks = list(start), {wait.rank.rank for wait in start}
@@ -67,7 +67,7 @@ def _has_finished(rank: Rank) -> bool:
 
 
 def _limits(job: Job, waiters: list[Wait], late: list[Rank]) -> Limits:
-    """The clock runs from the first wait for a late rank, or else from the last arrival."""
+    """Time the waits from the first one for a late rank, or else from the last arrival."""
     numbers = set(wording.numbers(late))
     collectives = wording.grouped(waiters, lambda wait: wait.collective)
     direct = [m for m in collectives if not m.absent or not numbers.isdisjoint(m.absent)]
@@ -84,7 +84,7 @@ def _limits(job: Job, waiters: list[Wait], late: list[Rank]) -> Limits:
 
 
 def timed_out(waits: Waits) -> Iterator[Verdict]:
-    """The group's own timeout ended a waiting rank. The rank that it waited for is the cause."""
+    """Blame the rank that was waited for, once the group's own timeout has ended a waiter."""
     gave_up = [
         wait
         for wait in waits.failed
@@ -140,7 +140,7 @@ def _explain(waits: Waits, late: list[Rank], passed: list[Wait], seconds: float)
 
 
 def _have_disagreed(job: Job, waiters: list[Wait]) -> bool:
-    """It happens where the mismatch itself is ignored, or was only worth a warning."""
+    """Return whether the waiters' channel has a mismatch that was ignored, or only a warning."""
     parted = {found.sides[0].call.channel.key for found in disagreements.find(job)}
     parted.update(disagreements.out_of_step(job))
     return any(wait.call.channel.key in parted for wait in waiters)

@@ -1,4 +1,4 @@
-"""Disagreements that come of one side doing fewer steps or backward passes."""
+"""Explains disagreements that come of one side doing fewer steps or backward passes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ FIX = (
 
 
 def loop_ended(sides: list[Side]) -> Finding | None:
-    """A framework has said that its loop is over on one side, and on that side only."""
+    """Find a side on which a framework has said that its loop is over, unlike on the other."""
     for short, long in itertools.permutations((sides[0], sides[-1])):
         ended, other = (side.entries[0][0].status.loop_end for side in (short, long))
         is_in_step = long.call.epoch == short.call.epoch and long.call.step >= short.call.step
@@ -75,7 +75,7 @@ def skipped_backward(sides: list[Side]) -> Finding | None:
 
 
 def _comes_after(call: Call, backward: Call) -> bool:
-    """In the source, judged in the innermost function that both are in."""
+    """Return whether `call` follows `backward` in the innermost function that both are in."""
     ours = {(frame.file, frame.function): frame.line for frame in wording.user_frames(call.site)}
     for frame in wording.user_frames(backward.site):
         line = ours.get((frame.file, frame.function))
@@ -85,7 +85,7 @@ def _comes_after(call: Call, backward: Call) -> bool:
 
 
 def left_loop(rank: Rank, call: Call | None, still_looping: Call) -> str:
-    """The loop that `still_looping` is in, if `rank` was in it until its previous call."""
+    """Name the loop that `still_looping` is in, if `rank` was in it until its previous call."""
     key, position = still_looping.channel.key, still_looping.position
     earlier = [c for c in rank.calls if c.channel.key == key and c.position < position]
     if not earlier or earlier[-1].epoch != still_looping.epoch:

@@ -1,4 +1,4 @@
-"""Where each rank was when the job was ended from outside."""
+"""Describes where each rank was when the job was ended from outside."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The registry of codes. To add one, add its `Page` to a chapter and run `make docs`."""
+"""Registers every code. To add one, add its `Page` to a chapter and run `make docs`."""
 
 from ddpguard._model.codes import running, setup, silent
 from ddpguard._model.codes.page import LatenessPage

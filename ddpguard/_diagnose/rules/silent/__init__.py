@@ -1,1 +1,1 @@
-"""Rules for jobs that raise nothing and are wrong, or slow."""
+"""Holds the rules for jobs that raise nothing and are wrong, or slow."""

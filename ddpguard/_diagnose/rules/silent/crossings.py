@@ -1,4 +1,4 @@
-"""Reductions that look alike, and that the ranks make in different orders."""
+"""Finds reductions that look alike, and that the ranks make in different orders."""
 
 from __future__ import annotations
 
@@ -21,21 +21,21 @@ _LONGEST_RUN, _DEEPEST_CALLER, _MOST_TRIES = 16, 4, 64
 
 
 def _purpose(site: CallSite, depth: int) -> Hashable:
-    """By text, since two branches may hold the same statements in another order."""
+    """Identify a call by its source text, since two branches may hold the same statements."""
     frames = wording.user_frames(site)[: depth + 1]
     lines = tuple(frame.text or (frame.file, frame.line) for frame in frames)
     return site.module, site.role and site.role.name, lines
 
 
 def _are_one_sequence(calls: Sequence[Call]) -> bool:
-    """Calls from two branches, or two steps, may rightly stand in for one another."""
+    """Return whether the calls share a branch and a step. Others may rightly swap places."""
     if any(call.flags & (view.HANDLING | view.SIDE_THREAD) for call in calls):
         return False
     return len({(call.step, frozenset(wording.conditions(call.site))) for call in calls}) == 1
 
 
 def _is_crossed(ours: Sequence[Call], theirs: Sequence[Call]) -> int | None:
-    """The depth of caller at which the two are the same calls, in another order."""
+    """Return the depth of caller at which the two are the same calls, in another order."""
     if not (_are_one_sequence(ours) and _are_one_sequence(theirs)):
         return None
     for depth in range(_DEEPEST_CALLER):
@@ -80,7 +80,7 @@ def findings(job: Job) -> Iterator[Finding]:
 
 
 def _follows_agreement(job: Job, key: str, position: int) -> bool:
-    """After one extra call, all later ones look crossed; that is another fault."""
+    """Return whether the ranks agreed just before. After an extra call, all look crossed."""
     before = [call for _, call in disagreements.by_position(job).get((key, position - 1), ())]
     if len(before) < 2 or before[0].signature.op not in _WITHOUT_A_ROOT:
         return position == 1 or len(before) > 1

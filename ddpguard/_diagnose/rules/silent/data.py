@@ -1,4 +1,4 @@
-"""Replicas that get the same batches, and samplers that disagree or never reshuffle."""
+"""Finds replicas that get the same batches, and samplers that disagree or never reshuffle."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Iterator, Sequence
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.rules.silent import replicas
-from ddpguard._diagnose.rules.silent.replicas import Moment, Replicas
+from ddpguard._diagnose.rules.silent.replicas import Replicas, SampleRow
 from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model import view
 from ddpguard._model.finding import Finding
@@ -18,7 +18,7 @@ from ddpguard._model.view import Job, Rank
 
 _FEWEST_BATCHES, _FEWEST_AT_THE_END, _FEWEST_DISTINCT = 6, 3, 3
 _LOSS_TOLERANCE = 1e-3  # relative
-_SURELY_POSTED = 5000  # steps
+_SURELY_PUBLISHED = 5000  # steps
 _SAMPLER_FIXES = {
     "replica count": "leave num_replicas and rank to DistributedSampler, or pass the size of the "
     "data-parallel group and this rank's place in it",
@@ -31,14 +31,14 @@ _SAMPLER_FIXES = {
 
 
 @view.once_per_job
-def _duplicates(job: Job) -> list[tuple[Replicas, list[list[int]], list[Moment]]]:
+def _duplicates(job: Job) -> list[tuple[Replicas, list[list[int]], list[SampleRow]]]:
     """Return the sides of each group that get the same batches, and when that was seen."""
     found = []
     for group in replicas.find(job):
-        moments = replicas.shared_moments({rank.rank: feed.batches for rank, feed in group.feeds()})
+        rows = replicas.shared_rows({rank.rank: seen.batches for rank, seen in group.batches()})
         named: set[int] = set()
         # The latest may all fall on one batch of a short epoch; the first ones follow one another.
-        for span in (moments, moments[-_FEWEST_BATCHES:]):
+        for span in (rows, rows[-_FEWEST_BATCHES:]):
             alike = [side for side in _alike_in(group, span) if not named.issuperset(side)]
             if alike:
                 named.update(*alike)
@@ -46,27 +46,27 @@ def _duplicates(job: Job) -> list[tuple[Replicas, list[list[int]], list[Moment]]
     return found
 
 
-def _alike_in(group: Replicas, moments: list[Moment]) -> list[list[int]]:
-    if len(moments) < (_FEWEST_AT_THE_END if group.have_ended else _FEWEST_BATCHES):
+def _alike_in(group: Replicas, rows: list[SampleRow]) -> list[list[int]]:
+    if len(rows) < (_FEWEST_AT_THE_END if group.have_ended else _FEWEST_BATCHES):
         return []
-    varying = {n: _varying([moment[n].parts for moment in moments]) for n in moments[0]}
+    varying = {n: _varying([row[n].parts for row in rows]) for n in rows[0]}
     informative = {n: seen for n, seen in varying.items() if len(set(seen)) >= _FEWEST_DISTINCT}
     sides = [side for side in replicas.sides_by(informative) if len(side) > 1]
     return [
         side
         for side in sides
-        if _share_their_data(side, moments, varying[side[0]])
-        and not _divide_the_work(group, side, moments)
+        if _share_their_data(side, rows, varying[side[0]])
+        and not _divide_the_work(group, side, rows)
     ]
 
 
 def _share_their_data(
-    side: list[int], moments: list[Moment], varying: Sequence[Sequence[str]]
+    side: list[int], rows: list[SampleRow], varying: Sequence[Sequence[str]]
 ) -> bool:
-    """Whether the inputs that vary alike are the data, and not a label or noise beside it."""
+    """Return whether the inputs that vary alike are the data, not a label or noise beside it."""
     shared = own = 0
-    for moment, changing in zip(moments, varying):
-        batches = [moment[number] for number in side]
+    for row, changing in zip(rows, varying):
+        batches = [row[number] for number in side]
         if not all(batch.sizes for batch in batches):
             return True  # an old record
         common = set.intersection(*(set(batch.parts.split()) for batch in batches)) - {UNREAD}
@@ -83,28 +83,28 @@ def _inputs(batch: Sample) -> list[tuple[str, int]]:
     return [(word, int(size)) for word, size in pairs if size.isdecimal()]
 
 
-def _divide_the_work(group: Replicas, side: list[int], moments: list[Moment]) -> bool:
-    """Whether each takes its own part of the batch inside the model, as in sequence parallelism."""
+def _divide_the_work(group: Replicas, side: list[int], rows: list[SampleRow]) -> bool:
+    """Return whether the model splits each batch between ranks, as in sequence parallelism."""
     if len(side) < len(group.weights[0].members):
         made = {each.ranks for rank in group.ranks if rank.rank in side for each in rank.groups}
         if any(sorted(parse_ranges(ranks)) == side for ranks in made):
             return True
     # With the same inputs and no random numbers, the same work would give the same loss.
     unlike = 0
-    for moment in moments:
-        losses = sorted(loss for n in side if (loss := moment[n].loss) is not None)
-        if len(losses) == len(side) and len({moment[number].parts for number in side}) == 1:
+    for row in rows:
+        losses = sorted(loss for n in side if (loss := row[n].loss) is not None)
+        if len(losses) == len(side) and len({row[number].parts for number in side}) == 1:
             unlike += all(b - a > _LOSS_TOLERANCE / len(side) for a, b in zip(losses, losses[1:]))
-    return unlike > len(moments) / 2
+    return unlike > len(rows) / 2
 
 
-def _duplicate(group: Replicas, alike: list[list[int]], moments: list[Moment]) -> Finding:
+def _duplicate(group: Replicas, alike: list[list[int]], rows: list[SampleRow]) -> Finding:
     culprits = [number for side in alike for number in side]
-    first, last = (moments[at][culprits[0]].step for at in (0, -1))
+    first, last = (rows[at][culprits[0]].step for at in (0, -1))
     who = "; ".join(map(name_ranks, alike[:4]))
     return new_finding(
         "duplicate-data",
-        f"{who} get the same batches: all {len(moments)} compared, from step {first} to {last}",
+        f"{who} get the same batches: all {len(rows)} compared, from step {first} to {last}",
         culprits,
         wording.locate(culprits, group.weights[0].site, "trains on them"),
         ["each repeats the others' work, so the real batch is smaller than you think"],
@@ -114,14 +114,14 @@ def _duplicate(group: Replicas, alike: list[list[int]], moments: list[Moment]) -
 
 
 def _varying(batches: Sequence[str]) -> tuple[tuple[str, ...], ...]:
-    """Without the inputs that never change, such as masks."""
+    """Return each batch's fingerprints without the inputs that never change, such as masks."""
     split = [batch.split() for batch in batches]
     constant = set(split[0]).intersection(*split[1:])
     return tuple(tuple(word for word in batch if word not in constant) for batch in split)
 
 
 def _cover_their_data(epochs: dict[int, Epoch]) -> bool:
-    """Whether the samplers form whole sets, in each of which every share is read equally often.
+    """Return whether the samplers form whole sets, each of which reads every share equally often.
 
     Hosts with data of their own do that, and so do ranks that divide each sample between them.
     """
@@ -189,7 +189,7 @@ def _mismatches(job: Job, ranks: list[Rank], size: int) -> Iterator[Finding]:
 
 
 def _repeat_batches(job: Job, epochs: dict[int, Epoch]) -> bool:
-    """Whether some ranks with the same share are seen to get the same batches."""
+    """Return whether some ranks with the same share are seen to get the same batches."""
     sides = (side for _, alike, _ in _duplicates(job) for side in alike)
     shares = ([epochs[number].rank for number in side if number in epochs] for side in sides)
     return any(len(set(each)) < len(each) for each in shares)
@@ -207,8 +207,12 @@ def _sampler_groups(job: Job) -> Iterator[tuple[list[Rank], int]]:
 
 
 def _is_past(rank: Rank, epoch: Epoch) -> bool:
-    has_posted = any(other.number >= epoch.number for other in rank.training.epochs)
-    return has_posted or replicas.has_ended(rank) or rank.step > epoch.step + _SURELY_POSTED
+    has_published = any(other.number >= epoch.number for other in rank.training.epochs)
+    return (
+        has_published
+        or replicas.is_done_training(rank)
+        or rank.step > epoch.step + _SURELY_PUBLISHED
+    )
 
 
 def _stuck(job: Job) -> Finding | None:
@@ -243,8 +247,8 @@ def findings(job: Job) -> Iterator[Finding]:
     mismatches = [each for group in _sampler_groups(job) for each in _mismatches(job, *group)]
     yield from mismatches
     explained = {number for finding in mismatches for number in finding.culprit_ranks}
-    for group, alike, moments in _duplicates(job):
+    for group, alike, rows in _duplicates(job):
         unexplained = [side for side in alike if explained.isdisjoint(side)]
         if unexplained:
-            yield _duplicate(group, unexplained, moments)
+            yield _duplicate(group, unexplained, rows)
     yield from filter(None, [_stuck(job)])

@@ -1,4 +1,4 @@
-"""Replicas whose trained parameters differ."""
+"""Finds replicas whose trained parameters differ."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Iterator, NamedTuple
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.rules.silent import noise, replicas
-from ddpguard._diagnose.rules.silent.replicas import Moment, Replicas
+from ddpguard._diagnose.rules.silent.replicas import Replicas, SampleRow
 from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model.finding import Finding, Location
 from ddpguard._model.majority import minority
@@ -29,49 +29,49 @@ class _Cause(NamedTuple):
     is_seen: bool = True  # False: the ranks did the same, and it may have had different results
 
 
-def _differs(moment: Moment | None) -> bool:
-    totals = [sample.total for sample in (moment or {}).values()]
+def _differs(row: SampleRow | None) -> bool:
+    totals = [sample.total for sample in (row or {}).values()]
     return bool(totals) and max(totals) - min(totals) > _TOLERANCE
 
 
-def _sides(moment: Moment) -> list[list[int]]:
+def _sides(row: SampleRow) -> list[list[int]]:
     sides: list[list[int]] = []
-    for number in sorted(moment, key=lambda number: moment[number].total):
-        if not sides or moment[number].total - moment[sides[-1][0]].total > _ALIKE:
+    for number in sorted(row, key=lambda number: row[number].total):
+        if not sides or row[number].total - row[sides[-1][0]].total > _ALIKE:
             sides.append([])
         sides[-1].append(number)
     return sorted(sides, key=len)
 
 
-def _at_the_end(group: Replicas, field: str) -> Moment | None:
+def _at_the_end(group: Replicas, field: str) -> SampleRow | None:
     samples = {r.rank: getattr(each, field) for r, each in zip(group.ranks, group.weights)}
-    shared = replicas.shared_moments({n: [s] if s else [] for n, s in samples.items()})
+    shared = replicas.shared_rows({n: [s] if s else [] for n, s in samples.items()})
     return shared[0] if shared else None
 
 
-def _any(moment: Moment) -> Sample:
-    return next(iter(moment.values()))
+def _any(row: SampleRow) -> Sample:
+    return next(iter(row.values()))
 
 
-def _at_rest(moment: Moment) -> Moment | None:
-    """As it was between the steps, if every rank has that."""
+def _at_rest(row: SampleRow) -> SampleRow | None:
+    """Return the samples as they were between two steps, if every rank has such a one."""
     rested = {
         number: dataclasses.replace(sample, total=sample.at_rest)
-        for number, sample in moment.items()
+        for number, sample in row.items()
         if sample.at_rest is not None
     }
-    return rested if len(rested) == len(moment) else None
+    return rested if len(rested) == len(row) else None
 
 
 def _without_shifts(
-    moments: list[Moment], last: Moment | None
-) -> tuple[list[Moment], Moment | None]:
-    """Once a script has put its weights back, a difference within a pass alone shows nothing."""
-    settled = [_at_rest(moment) if _differs(moment) else moment for moment in moments]
-    if not any(now and _differs(then) and not _differs(now) for then, now in zip(moments, settled)):
-        return moments, last
+    rows: list[SampleRow], last: SampleRow | None
+) -> tuple[list[SampleRow], SampleRow | None]:
+    """Drop the differences within a pass, if the script puts its weights back after it."""
+    rested = [_at_rest(row) if _differs(row) else row for row in rows]
+    if not any(now and _differs(then) and not _differs(now) for then, now in zip(rows, rested)):
+        return rows, last
     last = last and {n: dataclasses.replace(sample, total=0.0) for n, sample in last.items()}
-    return [moment for moment in settled if moment], last
+    return [row for row in rested if row], last
 
 
 def _compared(job: Job) -> Iterator[Replicas]:
@@ -99,10 +99,10 @@ def disproof(job: Job, finding: Finding) -> str:
     for group in groups:
         if group.lacking(WEIGHTS) or group.lacking(LOADS) or any(w.spoilt for w in group.weights):
             return ""
-        looks = _looks(group)
-        if not any(map(_differs, looks)) or not _is_cited(group, finding):
+        history = _history(group)
+        if not any(map(_differs, history)) or not _is_cited(group, finding):
             continue
-        step = None if _judge(group) else _equal_again(group, looks)
+        step = None if _judge(group) else _equal_again(group, history)
         if step is None:
             return ""
         steps.append(step)
@@ -119,33 +119,33 @@ def _places(group: Replicas) -> list[Location]:
     return wording.locate_all((rank.rank, each.site, "trains them") for rank, each in ranks)
 
 
-def _moments(group: Replicas) -> list[Moment]:
+def _rows(group: Replicas) -> list[SampleRow]:
     taken = {rank.rank: each.samples for rank, each in zip(group.ranks, group.weights)}
-    return replicas.shared_moments(taken)
+    return replicas.shared_rows(taken)
 
 
-def _looks(group: Replicas) -> list[Moment]:
-    """Return every look at all of the weights, oldest first."""
-    looks = [look for moment in _moments(group) for look in (moment, _at_rest(moment))]
-    return [look for look in (*looks, _at_the_end(group, "final")) if look]
+def _history(group: Replicas) -> list[SampleRow]:
+    """Return every sample of all of the weights, oldest first."""
+    history = [row for taken in _rows(group) for row in (taken, _at_rest(taken))]
+    return [row for row in (*history, _at_the_end(group, "final")) if row]
 
 
-def _equal_again(group: Replicas, looks: list[Moment]) -> int | None:
+def _equal_again(group: Replicas, history: list[SampleRow]) -> int | None:
     """Return the latest step at which they were equal, if the script itself made them so."""
-    first = next(n for n, look in enumerate(looks) if _differs(look))
-    equal = [look for look in looks[first:] if not _differs(look)]
+    first = next(n for n, row in enumerate(history) if _differs(row))
+    equal = [row for row in history[first:] if not _differs(row)]
     takes_turns = any(each.shared_by_hand for each in group.weights) or any(
-        look and not _differs(look) for look in map(_at_rest, filter(_differs, _moments(group)))
+        row and not _differs(row) for row in map(_at_rest, filter(_differs, _rows(group)))
     )
-    if not equal or (_differs(looks[-1]) and not takes_turns):
+    if not equal or (_differs(history[-1]) and not takes_turns):
         return None
-    since = _any(looks[first - 1]).step if first else 0
+    since = _any(history[first - 1]).step if first else 0
     step = _any(equal[-1]).step
     loads = (load for rank in group.ranks for load in rank.training.loads)
-    is_hidden = any(load.step >= _any(looks[first]).step for load in loads)
+    is_hidden = any(load.step >= _any(history[first]).step for load in loads)
     load = _load(group, since)
-    was_a_fault = _settings(looks[first:]) or (load and load.is_seen)
-    has_joined = any(feed.joined for _, feed in group.feeds())  # `join` copies one rank's weights
+    was_a_fault = _settings(history[first:]) or (load and load.is_seen)
+    has_joined = any(seen.joined for _, seen in group.batches())  # `join` copies weights
     return None if is_hidden or was_a_fault or has_joined else step
 
 
@@ -156,12 +156,12 @@ def _judge(group: Replicas) -> Finding | None:
         each.samples == first.samples for each in group.weights
     ):
         return None
-    moments, last = _without_shifts(_moments(group), last)
-    if not first.owned and (not moments or _differs(moments[0])):
+    rows, last = _without_shifts(_rows(group), last)
+    if not first.owned and (not rows or _differs(rows[0])):
         return None  # shards, or heads that are meant to be each rank's own
-    agreed = max((n + 1 for n, moment in enumerate(moments) if not _differs(moment)), default=0)
-    apart = moments[agreed:]
-    cause = _cause(group, moments[max(0, agreed - 1) :] + ([last] if last else []), agreed > 0)
+    agreed = max((n + 1 for n, row in enumerate(rows) if not _differs(row)), default=0)
+    apart = rows[agreed:]
+    cause = _cause(group, rows[max(0, agreed - 1) :] + ([last] if last else []), agreed > 0)
     if last and any(load.step >= _any(last).step for r in group.ranks for load in r.training.loads):
         final = None  # the script has gone on to its best or averaged weights
     if not _is_lasting(group, apart, last, final):
@@ -169,15 +169,15 @@ def _judge(group: Replicas) -> Finding | None:
     is_explained = cause is not None and cause.is_seen
     if not is_explained and noise.may_explain(apart, group.have_ended, _differs(final)):
         return None
-    apart += [moment for moment in (last, final) if moment and _differs(moment)]
-    since = _any(moments[agreed - 1]).step if agreed else 0
+    apart += [row for row in (last, final) if row and _differs(row)]
+    since = _any(rows[agreed - 1]).step if agreed else 0
     return _finding(group, apart, since, cause)
 
 
 def _is_lasting(
-    group: Replicas, apart: list[Moment], last: Moment | None, final: Moment | None
+    group: Replicas, apart: list[SampleRow], last: SampleRow | None, final: SampleRow | None
 ) -> bool:
-    """Local SGD and perturbed weights differ for a while, and a finished model is the script's."""
+    """Return whether the difference stays, unlike those of local SGD or of perturbed weights."""
     unsynced = any(each.unsynced for each in group.weights)
     bypassed = max(each.bypassed for each in group.weights)
     if (unsynced or bypassed) and any(each.shared_by_hand for each in group.weights):
@@ -190,13 +190,13 @@ def _is_lasting(
         return bool(apart) or _differs(last) or bool(last and _settings([last]))
     if group.have_ended and (_differs(last) or (apart and not group.weights[0].owned)):
         return True
-    is_named = any(all(sample.parts for sample in moment.values()) for moment in apart)
+    is_named = any(all(sample.parts for sample in row.values()) for row in apart)
     is_early = 0 < bypassed < _AVERAGED_WITHIN
     return len(apart) >= 2 and (is_named or group.have_ended) and not is_early
 
 
-def _cause(group: Replicas, moments: list[Moment], began_equal: bool) -> _Cause | None:
-    """`moments` start at the last one at which the replicas agreed, if they ever did."""
+def _cause(group: Replicas, rows: list[SampleRow], began_equal: bool) -> _Cause | None:
+    """Find why the replicas differ. `rows` start where they last agreed, if they ever did."""
     if not group.weights[0].owned:
         return _Cause(
             "the optimizer trains them, but DDP does not own them, so their gradients are never "
@@ -204,7 +204,7 @@ def _cause(group: Replicas, moments: list[Moment], began_equal: bool) -> _Cause 
             "make them part of the module, with requires_grad=True, before wrapping it in DDP; "
             "or wrap their module too",
         )
-    since = _any(moments[0]).step if began_equal else 0
+    since = _any(rows[0]).step if began_equal else 0
     if any(each.bypassed for each in group.weights) and not _is_mostly_reduced(group):
         return _Cause(
             "the forward pass bypassed the DDP wrapper, so gradients were never averaged",
@@ -214,11 +214,11 @@ def _cause(group: Replicas, moments: list[Moment], began_equal: bool) -> _Cause 
     load = _load(group, since)
     if load is not None and load.culprits:
         return load
-    return _settings(moments) or _uneven_updates(group) or load
+    return _settings(rows) or _uneven_updates(group) or load
 
 
 def _is_mostly_reduced(group: Replicas) -> bool:
-    """A GAN may pass through a discriminator's inner module, and throw those gradients away."""
+    """Return whether the updates were averaged. A GAN may bypass DDP and drop those gradients."""
     samples = [*group.weights[0].samples, *filter(None, [group.weights[0].last])]
     return bool(samples) and all(sample.reductions and sample.alone <= 0 for sample in samples)
 
@@ -255,9 +255,9 @@ def _load(group: Replicas, since: int) -> _Cause | None:
     return None
 
 
-def _settings(moments: list[Moment]) -> _Cause | None:
-    for moment in moments:
-        known = {n: sample.settings for n, sample in moment.items() if sample.settings}
+def _settings(rows: list[SampleRow]) -> _Cause | None:
+    for row in rows:
+        known = {n: sample.settings for n, sample in row.items() if sample.settings}
         sides = replicas.sides_by(known)
         if len(sides) < 2:
             continue
@@ -273,7 +273,7 @@ def _settings(moments: list[Moment]) -> _Cause | None:
             if len({each.get(name) for each in values}) > 1
         ]
         return _Cause(
-            f"the optimizer's settings differ at step {_any(moment).step}: "
+            f"the optimizer's settings differ at step {_any(row).step}: "
             + "; ".join(differences[:3]),
             "step the scheduler on every rank; if a metric drives it, all-reduce that first",
         )
@@ -287,7 +287,7 @@ def _uneven_updates(group: Replicas) -> _Cause | None:
             "run the last backward pass before each optimizer step outside `no_sync`; for local "
             "SGD, average the weights",
         )
-    joined = [rank.rank for rank, feed in group.feeds() if feed.joined]
+    joined = [rank.rank for rank, seen in group.batches() if seen.joined]
     if joined:
         return _Cause(
             f"{name_ranks(joined)} sat out steps in `join`, which does not restore optimizer state",
@@ -297,10 +297,10 @@ def _uneven_updates(group: Replicas) -> _Cause | None:
     return None
 
 
-def _names(group: Replicas, apart: list[Moment]) -> list[str]:
+def _names(group: Replicas, apart: list[SampleRow]) -> list[str]:
     names = group.weights[0].names.split("\n")
-    for moment in apart:
-        distinct = {sample.parts for sample in moment.values()}
+    for row in apart:
+        distinct = {sample.parts for sample in row.values()}
         columns = enumerate(zip(*map(unpack_parts, distinct)))
         places = [n for n, column in columns if max(column) - min(column) > _TOLERANCE_OF_ONE]
         if places:
@@ -308,7 +308,7 @@ def _names(group: Replicas, apart: list[Moment]) -> list[str]:
     return []
 
 
-def _finding(group: Replicas, apart: list[Moment], since: int, cause: _Cause | None) -> Finding:
+def _finding(group: Replicas, apart: list[SampleRow], since: int, cause: _Cause | None) -> Finding:
     sides, names, step = _sides(apart[0]), _names(group, apart), _any(apart[0]).step
     cause = cause or _Cause(
         "",

@@ -10,7 +10,7 @@ import math
 import statistics
 from typing import NamedTuple
 
-from ddpguard._diagnose.rules.silent.replicas import Moment
+from ddpguard._diagnose.rules.silent.replicas import SampleRow
 from ddpguard._model.training import unpack_parts
 
 _PAIRS = 6  # of successive samples
@@ -23,29 +23,29 @@ class _Pair(NamedTuple):
     dimensions: int  # in which the ranks differ
 
 
-def may_explain(apart: list[Moment], has_ended: bool, ends_apart: bool) -> bool:
-    """Whether the differences in `apart` are noise, or the next samples may yet show that."""
-    if len(apart) < 2 or not any(sample.sums for moment in apart for sample in moment.values()):
+def may_explain(apart: list[SampleRow], is_over: bool, ends_apart: bool) -> bool:
+    """Return whether the differences in `apart` are noise, or may yet turn out to be."""
+    if len(apart) < 2 or not any(sample.sums for row in apart for sample in row.values()):
         return False
     pairs = _pairs(apart)
     if not pairs:
-        return not has_ended
+        return not is_over
     # A difference that fades over many steps shows only in the first samples, which are close.
     spans = [pairs[-_PAIRS:], pairs[:_PAIRS]] if ends_apart else [pairs[-_PAIRS:]]
-    return not any(_lasts(span, has_ended) for span in spans)
+    return not any(_lasts(span, is_over) for span in spans)
 
 
-def _lasts(pairs: list[_Pair], has_ended: bool) -> bool:
+def _lasts(pairs: list[_Pair], is_over: bool) -> bool:
     cosine = min(1.0, statistics.fmean(pair.cosine for pair in pairs))
     chance = (1 - cosine * cosine) ** ((sum(pair.dimensions for pair in pairs) - 1) / 2)
-    return cosine >= _ALIKE and (has_ended or chance < _BY_CHANCE)
+    return cosine >= _ALIKE and (is_over or chance < _BY_CHANCE)
 
 
-def _pairs(apart: list[Moment]) -> list[_Pair]:
-    """Follow the two ranks that are furthest apart in the end."""
+def _pairs(apart: list[SampleRow]) -> list[_Pair]:
+    """Compare successive differences between the two ranks that are furthest apart in the end."""
     ordered = sorted(apart[-1], key=lambda number: apart[-1][number].total)
     seen: list[tuple[str, list[float]]] = []
-    for one, other in ((moment[ordered[0]], moment[ordered[-1]]) for moment in apart):
+    for one, other in ((row[ordered[0]], row[ordered[-1]]) for row in apart):
         ours, theirs = unpack_parts(one.sums, "d"), unpack_parts(other.sums, "d")
         difference = [a - b for a, b in zip(ours, theirs)]
         # Passes that accumulate into one update have the same weights, and so the same noise.

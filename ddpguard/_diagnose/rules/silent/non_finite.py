@@ -13,58 +13,61 @@ from ddpguard._model.ranks import name_ranks
 from ddpguard._model.training import LOSSES, WEIGHTS, BadLoss, NonFinite
 from ddpguard._model.view import Job
 
-_SURELY_POSTED = 600  # steps after which a rank's next sample must have shown it too
+_SURELY_PUBLISHED = 600  # steps after which a rank's next sample must have shown it too
 
 
 def findings(job: Job) -> Iterator[Finding]:
     for group in replicas.find(job):
-        spoilt = [each.spoilt for each in group.weights if each.spoilt]
-        if not spoilt:
+        damage = [each.spoilt for each in group.weights if each.spoilt]
+        if not damage:
             continue
-        first = min(spoilt, key=lambda each: each.step)
+        first = min(damage, key=lambda each: each.step)
         seeing = group.without(group.lacking(WEIGHTS))
         if all(
-            each.spoilt or replicas.has_ended(rank) or rank.step > first.step + _SURELY_POSTED
+            each.spoilt
+            or replicas.is_done_training(rank)
+            or rank.step > first.step + _SURELY_PUBLISHED
             for rank, each in zip(seeing.ranks, seeing.weights)
         ):
-            yield _finding(group, first, max(each.after for each in spoilt))
+            yield _finding(group, first, max(each.after for each in damage))
 
 
-def _finding(group: Replicas, spoilt: NonFinite, finite_at: int) -> Finding:
-    firsts = {rank.rank: feed.bad_losses[0] for rank, feed in group.feeds() if feed.bad_losses}
-    earliest = min((bad.update for bad in firsts.values()), default=spoilt.update)
+def _finding(group: Replicas, damage: NonFinite, finite_at: int) -> Finding:
+    firsts = {rank.rank: seen.bad_losses[0] for rank, seen in group.batches() if seen.bad_losses}
+    earliest = min((bad.update for bad in firsts.values()), default=damage.update)
     origins = {number: bad for number, bad in firsts.items() if bad.update == earliest}
     reached = (
-        f"it had reached the weights by step {spoilt.step}: "
-        f"{wording.listed(spoilt.names, 3, spoilt.count)}"
+        f"it had reached the weights by step {damage.step}: "
+        f"{wording.listed(damage.names, 3, damage.count)}"
     )
-    step = min((bad.step for bad in origins.values()), default=spoilt.step)
+    step = min((bad.step for bad in origins.values()), default=damage.step)
     seeing = group.without(group.lacking(WEIGHTS))
     culprits = [r.rank for r, each in zip(seeing.ranks, seeing.weights) if each.spoilt]
     culprits = culprits if len(culprits) < len(seeing.ranks) else []
+    locations = wording.locate(wording.numbers(group.ranks), group.weights[0].site, "trains them")
     if group.lacking(LOSSES):  # the first bad loss may be one that went unseen
         return new_finding(
             "non-finite",
-            f"a NaN or infinity entered the weights between steps {finite_at} and {spoilt.step}",
+            f"a NaN or infinity entered the weights between steps {finite_at} and {damage.step}",
             culprits,
-            wording.locate(wording.numbers(group.ranks), group.weights[0].site, "trains them"),
+            locations,
             [f"the losses of {name_ranks(group.lacking(LOSSES))} were not checked", reached],
             "check the batches and losses of those steps; torch.autograd.detect_anomaly() names "
             "the operation",
         )
-    # Spoilt weights make every rank's loss non-finite at once.
+    # Non-finite weights make every rank's loss non-finite at once.
     is_effect = len(origins) == len(group.ranks) and finite_at < step
-    if origins and earliest < spoilt.update:
+    if origins and earliest < damage.update:
         fed = {number: bad for number, bad in origins.items() if bad.came_with_input}
         if fed or not is_effect:
             return _from_forward(fed or origins, len(group.ranks), reached)
-    when = f"in step {step - 1}" if origins else f"between steps {finite_at} and {spoilt.step}"
-    is_sure = earliest >= spoilt.update
+    when = f"in step {step - 1}" if origins else f"between steps {finite_at} and {damage.step}"
+    is_sure = earliest >= damage.update
     return new_finding(
         "non-finite",
         f"a NaN or infinity entered the weights {when}, in the backward pass or the update",
         culprits,
-        wording.locate(wording.numbers(group.ranks), group.weights[0].site, "trains them"),
+        locations,
         [
             "every rank's loss had been finite until then, and gradients are averaged, so no rank "
             "can be named",

@@ -13,22 +13,22 @@ from ddpguard._model.ranks import name_ranks
 from ddpguard._model.training import BatchSamples, Sample, Weights
 from ddpguard._model.view import Job, Rank
 
-Moment = Mapping[int, Sample]  # by rank
+SampleRow = Mapping[int, Sample]  # each rank's sample at one point of training
 
 
-def has_ended(rank: Rank) -> bool:
+def is_done_training(rank: Rank) -> bool:
     return rank.training.ended or endings.has_left(rank)
 
 
 def are_all_known(job: Job, members: Sequence[int], known: Sequence[Rank]) -> bool:
-    """Or the rest never will be. A minority can be told only once all have been heard."""
+    """Return whether every member has reported or never will. Only then is a minority known."""
     if len(known) == len(members):
         return True
     heard = {rank.rank for rank in known}
     rest = [job.by_rank.get(number) for number in members if number not in heard]
-    is_under_way = job.heard_at != float("inf") and not all(map(has_ended, known))
+    is_under_way = job.heard_at != float("inf") and not all(map(is_done_training, known))
     may_sign_in = job.is_assembling or is_under_way
-    return all(has_ended(rank) if rank else not may_sign_in for rank in rest)
+    return all(is_done_training(rank) if rank else not may_sign_in for rank in rest)
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Replicas:
 
     @property
     def have_ended(self) -> bool:
-        return all(map(has_ended, self.ranks))
+        return all(map(is_done_training, self.ranks))
 
     def without(self, numbers: Container[int]) -> Replicas:
         kept = [place for place, rank in enumerate(self.ranks) if rank.rank not in numbers]
@@ -48,9 +48,9 @@ class Replicas:
         """Return the ranks on which a fault has turned `check` off."""
         return {rank.rank for rank in self.ranks if check in rank.training.off}
 
-    def feeds(self) -> list[tuple[Rank, BatchSamples]]:
+    def batches(self) -> list[tuple[Rank, BatchSamples]]:
         key = self.weights[0].key
-        return [(r, feed) for r in self.ranks for feed in r.training.feeds if feed.key == key]
+        return [(r, seen) for r in self.ranks for seen in r.training.feeds if seen.key == key]
 
 
 @view.once_per_job
@@ -61,8 +61,8 @@ def find(job: Job) -> list[Replicas]:
     return [each for each in found if are_all_known(job, each.weights[0].members, each.ranks)]
 
 
-def shared_moments(samples: Mapping[int, Sequence[Sample]]) -> list[Moment]:
-    """Those at which every rank has a sample, oldest first."""
+def shared_rows(samples: Mapping[int, Sequence[Sample]]) -> list[SampleRow]:
+    """Return a row for each point at which every rank has a sample, oldest first."""
     table: dict[tuple[int, int], dict[int, Sample]] = {}
     for number, taken in samples.items():
         for sample in taken:
@@ -71,7 +71,7 @@ def shared_moments(samples: Mapping[int, Sequence[Sample]]) -> list[Moment]:
 
 
 def sides_by(values: Mapping[int, Hashable]) -> list[list[int]]:
-    """Ranks with equal values, the fewest first."""
+    """Group the ranks that have equal values, the smallest side first."""
     return sides_of(sorted(values), values.__getitem__)
 
 

@@ -1,4 +1,4 @@
-"""A rank that keeps the others waiting, step after step."""
+"""Finds a rank that keeps the others waiting, step after step."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ _FEWEST_RUNS, _LASTS_SECONDS, _LASTS_RUNS = 3, 4.0, 12
 
 
 def _late(run: Run) -> set[int]:
-    """The late rank is the one that does not wait. Ranks that take turns on a core do not count."""
-    usual = statistics.median_high(pace.waited for pace in run.values())
-    starved = max(pace.starved for pace in run.values())
+    """Return the ranks that wait far less than the rest, not counting turns on a shared core."""
+    usual = statistics.median_high(timing.waited for timing in run.values())
+    starved = max(timing.starved for timing in run.values())
     return {
         number
-        for number, pace in run.items()
-        if usual - pace.waited - starved >= max(_LEAST_SECONDS, _LEAST_SHARE * pace.mean)
+        for number, timing in run.items()
+        if usual - timing.waited - starved >= max(_LEAST_SECONDS, _LEAST_SHARE * timing.mean)
     }
 
 
@@ -39,8 +39,8 @@ def findings(job: Job) -> Iterator[Finding]:
             continue
         table: dict[int, dict[int, StepTiming]] = {}
         for rank in group.ranks:
-            for pace in rank.training.paces:
-                table.setdefault(pace.reductions, {})[rank.rank] = pace
+            for timing in rank.training.paces:
+                table.setdefault(timing.reductions, {})[rank.rank] = timing
         runs = [row for _, row in sorted(table.items()) if len(row) == len(group.ranks)]
         yield from (_finding(group, late, streak) for late, streak in _streaks(runs))
 
@@ -58,8 +58,8 @@ def _streaks(runs: list[Run]) -> Iterator[tuple[set[int], list[Run]]]:
 
 
 def _is_lasting(streak: list[Run]) -> bool:
-    paces = [next(iter(run.values())) for run in streak]
-    seconds = sum(pace.mean * pace.steps for pace in paces)
+    timings = [next(iter(run.values())) for run in streak]
+    seconds = sum(timing.mean * timing.steps for timing in timings)
     return len(streak) >= _FEWEST_RUNS and (seconds >= _LASTS_SECONDS or len(streak) >= _LASTS_RUNS)
 
 
@@ -71,26 +71,26 @@ def _finding(group: Replicas, late: set[int], runs: list[Run]) -> Finding:
     others = set(runs[0]).difference(late, *map(_late, runs)) or set(runs[0]) - late
 
     def typical(measure: Callable[[StepTiming], float], of_late: bool) -> float:
-        paces = (run[number] for run in runs for number in (late if of_late else others))
-        return statistics.median(map(measure, paces))
+        timings = (run[number] for run in runs for number in (late if of_late else others))
+        return statistics.median(map(measure, timings))
 
     def excess(measure: Callable[[StepTiming], float]) -> float:
         return typical(measure, True) - typical(measure, False)
 
-    delay, step = -excess(lambda pace: pace.waited), typical(lambda pace: pace.mean, True)
+    delay, step = -excess(lambda timing: timing.waited), typical(lambda timing: timing.mean, True)
     where = "the time goes into compute"
     fix = (
         "if its batches are larger, balance them; if not, look for a throttled or shared GPU or "
         "CPU on its host (`nvidia-smi -q -d PERFORMANCE`)"
     )
-    if excess(lambda pace: pace.loading) >= delay / 2:
-        own, usual = (typical(lambda pace: pace.loading, side) for side in (True, False))
+    if excess(lambda timing: timing.loading) >= delay / 2:
+        own, usual = (typical(lambda timing: timing.loading, side) for side in (True, False))
         where = (
             f"the time goes into data loading: {_milliseconds(own)} a step, against "
             f"{_milliseconds(usual)} on the others"
         )
         fix = "give its DataLoader more workers, and check its disk, its cores and its shard"
-    elif excess(lambda pace: pace.between) >= delay / 2:
+    elif excess(lambda timing: timing.between) >= delay / 2:
         where = (
             "the time goes between backward and the next forward, outside any DataLoader: the "
             "script's own data loading, logging or optimizer, not the model's compute"

@@ -18,19 +18,19 @@ def _squeeze(text: str) -> bytes:
 
 
 def _squeeze_distinct_lines(text: str) -> bytes:
-    """Without its numbers, a training log repeats a handful of lines."""
+    """Squeeze each distinct line once. Without its numbers, a log repeats a handful of lines."""
     lines = text.encode("ascii", "ignore").translate(None, _IGNORED_IN_LINE).splitlines()
     return b"".join(set(lines))
 
 
 def _outline(text: bytes) -> bytes | None:
-    """The capitals and punctuation, where they are few enough to be quick to search."""
+    """Return the capitals and punctuation, where they are few enough to be quick to search."""
     is_prose = len(text[:_SAMPLE].translate(None, _LOWER_CASE)) < _SAMPLE // 8
     return text.translate(None, _LOWER_CASE) if is_prose else None
 
 
 def _tilings(phrase: bytes) -> list[frozenset[int]]:
-    """Wherever the phrase lies in a text, all pieces of one of these sets are aligned ones."""
+    """Return sets of pieces. Wherever the phrase lies in a text, one set is wholly aligned."""
     return [
         frozenset(
             int.from_bytes(phrase[start : start + _PIECE], sys.byteorder)
@@ -40,8 +40,8 @@ def _tilings(phrase: bytes) -> list[frozenset[int]]:
     ]
 
 
-class Sieve:
-    """White space and digits do not count. A phrase that is there is never missed."""
+class Prefilter:
+    """Finds which phrases a text may hold, ignoring white space and digits. It never misses one."""
 
     def __init__(self, phrases: Iterable[str]) -> None:
         squeezed = {phrase: _squeeze(phrase) for phrase in phrases}
