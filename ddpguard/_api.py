@@ -1,4 +1,4 @@
-"""Defines the functions that users call. Each imports the machinery late, to keep `import` cheap."""
+"""Defines the functions that users call. They import late, to keep `import ddpguard` cheap."""
 
 from __future__ import annotations
 

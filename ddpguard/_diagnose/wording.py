@@ -1,21 +1,20 @@
-"""Calls, call chains and times, in the user's terms."""
+"""Describes calls, call stacks and times in the user's terms."""
 
 from __future__ import annotations
 
 import os
 import re
-from typing import Callable, Hashable, Iterable, Sequence, TypeVar
+from typing import Iterable, Sequence
 
 from ddpguard._model import view
 from ddpguard._model.facts import Block, CallSite, Channel, Frame, Raised
 from ddpguard._model.finding import Location, Stack
+from ddpguard._model.majority import grouped as grouped
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Call, Rank, Signature
 
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
-
 MOST_SIDES = 6
+NO_MAJORITY = "no side is in the majority, so the records cannot tell which is wrong"
 _MOST_FRAMES = 6
 _DDP_PHASES = {
     view.DDP_GRADIENTS: ("DDP's backward", "gradient all_reduce"),
@@ -27,13 +26,6 @@ _DDP_PHASES = {
 _NAMES_A_RANK = re.compile(
     r"rank|is_main|main_proc|master|primary|(global|process)_zero|chief|leader", re.I
 )
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups: dict[Key, list[Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def numbers(ranks: Iterable[Rank]) -> list[int]:
@@ -64,7 +56,7 @@ def is_ddp(call: Call) -> bool:
 
 
 def name_of(call: Call) -> str:
-    """`all_reduce` in backticks, or a phase of DDP."""
+    """Name the call, as `all_reduce` in backticks or as a phase of DDP."""
     if is_ddp(call):
         return _DDP_PHASES[call.signature.op][0]
     if call.site.role is not None:
@@ -117,7 +109,7 @@ def user_frames(site: CallSite) -> list[Frame]:
 
 
 def locate(ranks: Iterable[int], site: CallSite | None, what: str = "") -> list[Location]:
-    """The user's line, followed by the lines that called it."""
+    """Return the user's line, followed by the lines that called it."""
     frames = (user_frames(site) or list(site.frames[:1])) if site else []
     ordered = sorted(set(ranks))
     return [
@@ -127,7 +119,7 @@ def locate(ranks: Iterable[int], site: CallSite | None, what: str = "") -> list[
 
 
 def locate_all(places: Iterable[tuple[int, CallSite | None, str]]) -> list[Location]:
-    """Ranks that are alike share a line."""
+    """Locate each rank's call stack. Ranks with the same stack and label share a location."""
     alike = grouped(places, lambda place: (line_key(place[1]), place[2]))
     return [
         location
@@ -164,7 +156,7 @@ def conditions(site: CallSite) -> list[Block]:
 
 
 def rank_condition(site: CallSite, others: Iterable[CallSite] = ()) -> Block | None:
-    """An `if` around the call that names a rank, and that is not also around the others."""
+    """Return an `if` around the call that names a rank, and is not also around `others`."""
     shared = {block for other in others for block in conditions(other)}
     named = (block for block in conditions(site) if _NAMES_A_RANK.search(block.text))
     return next((block for block in named if block not in shared), None)
@@ -176,7 +168,7 @@ def loops(site: CallSite) -> list[Block]:
 
 
 def exception(raised: Raised) -> str:
-    """One line. An error passed on from a DataLoader worker has its gist last."""
+    """Describe an exception in one line. One from a DataLoader worker has its gist last."""
     lines = [line.strip() for line in raised.message.splitlines() if line.strip()]
     gist = (lines[-1] if lines[0].startswith("Caught ") else lines[0]) if lines else ""
     gist = gist[len(raised.kind) + 2 :] if gist.startswith(f"{raised.kind}: ") else gist

@@ -1,7 +1,8 @@
-"""Every known message. Of two that match at one place, the earlier entry wins."""
+"""Lists every known message. Of two that match at one place, the earlier entry wins."""
 
 from ddpguard._explain import known_collectives, known_devices, known_launchers, known_setup
-from ddpguard._explain.signature import Role, Signature
+from ddpguard._explain.signature import KnownMessage, Role
+from ddpguard._model import advice
 
 SIGNATURES = (
     *known_devices.SIGNATURES,
@@ -10,13 +11,13 @@ SIGNATURES = (
     *known_launchers.SIGNATURES,
 )
 # Stands for an exception that no entry knows.
-EXCEPTION = Signature(
+EXCEPTION = KnownMessage(
     "exception",
     Role.CAUSE,
     "",
     code="rank-raised",
     summary="{who} raised {exception}",
-    fix="fix this exception; the other ranks cannot go on without this one",
+    fix=advice.FIX_EXCEPTION,
     proves=True,
     blames_speaker=True,
     recoverable=True,

@@ -1,14 +1,14 @@
-"""Findings from messages that name a fault by themselves."""
+"""Builds findings from messages that name a fault by themselves."""
 
 from __future__ import annotations
 
 import re
 
-from ddpguard._explain import advice
 from ddpguard._explain.catalogue import EXCEPTION
 from ddpguard._explain.clue import Clue, likely, locate, ranks_of, who
 from ddpguard._explain.job import Job, signal_of
 from ddpguard._explain.signature import Role
+from ddpguard._model import advice
 from ddpguard._model.finding import PROVEN, Finding
 from ddpguard._model.ranks import name_ranks
 
@@ -26,7 +26,7 @@ def _failed_with_exception(job: Job, log: str) -> list[int]:
 
 
 def _speakers(job: Job, alike: list[Clue]) -> list[int]:
-    """Old torch marks no lines; if nothing else was raised, the launcher tells whose they were."""
+    """Return the ranks that printed the messages. On old torch only the launcher tells."""
     if ranks := ranks_of(alike):
         return ranks
     first = alike[0]
@@ -62,10 +62,7 @@ def _refine_barrier(finding: Finding, clue: Clue) -> None:
         finding.code = "world-size-mismatch"
         finding.summary = f"{joined} processes arrived at the store, but the world size is {world}"
         finding.evidence.append("a restart, or another job on the same port, has this effect too")
-        finding.fix = (
-            "give every rank the same WORLD_SIZE: the number of processes on all hosts together; "
-            "give each job its own MASTER_PORT"
-        )
+        finding.fix = f"{advice.SAME_WORLD_SIZE}; give each job its own MASTER_PORT"
     elif clue.fields["key"] not in ("", "1"):
         finding.code = "group-mismatch"
         finding.summary = f"only {joined} of {world} ranks made a `new_group` call"
@@ -90,14 +87,12 @@ def _refine_device(finding: Finding, job: Job, alike: list[Clue]) -> None:
         is_full = first.name == "context-memory"
         finding.code = "device-memory-low" if is_full else "rank-raised"
         finding.summary = f"{who(alike)} could not start on its GPU"
-        finding.fix = (
-            "see who holds it with `nvidia-smi`; ranks of an earlier job may still be alive"
-        )
+        finding.fix = advice.GPU_HOLDER
         finding.evidence[-1] = "if this is one of several ranks, check that each has its own GPU"
 
 
 def explain(job: Job, alike: list[Clue], may_prove: bool) -> Finding:
-    """`alike` are the clues of one fault, the most telling first."""
+    """Build the finding for one fault from its log matches, the most telling of which is first."""
     first, signature = alike[0], alike[0].signature
     speakers = _speakers(job, alike)
     named = [int(rank) for rank in re.findall(r"\d+", first.fields.get("culprits", ""))]
@@ -136,7 +131,7 @@ def explain(job: Job, alike: list[Clue], may_prove: bool) -> Finding:
 
 
 def ignored_local_rank(job: Job, alike: list[Clue]) -> Finding | None:
-    """torchrun passes no --local_rank, so a script that uses that argument has its default."""
+    """Find a script that reads --local_rank under torchrun, and so has only its default."""
     if alike[0].signature.code != "device-shared":
         return None
     using = re.compile(r"\b(?:args?|opts?|FLAGS)\.local_rank\b")

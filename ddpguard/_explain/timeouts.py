@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Callable, Hashable
 
-from ddpguard._explain import advice
 from ddpguard._explain.clue import Clue, likely, locate, ranks_of, who
 from ddpguard._explain.job import Job
 from ddpguard._explain.signature import Role
+from ddpguard._model import advice
 from ddpguard._model.finding import Finding
+from ddpguard._model.majority import grouped, has_majority
 from ddpguard._model.ranks import name_ranks
 
-_MESSAGES = {"SEND", "RECV", "COALESCED", "RECVANYSOURCE"}
+_P2P_OPS = {"SEND", "RECV", "COALESCED", "RECVANYSOURCE"}
 _EQUAL_SIZES = {"ALLREDUCE", "BROADCAST", "REDUCE", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE"}
 _DEFAULT_TIMEOUT_MS = "600000"
 _MOST_SIDES = 4
@@ -19,11 +20,8 @@ _SETUP_CALLS = 2  # a barrier, or DDP's check of the parameters and its first br
 
 
 def _sides(waits: list[Clue], key: Callable[[Clue], Hashable]) -> list[list[Clue]]:
-    """The smallest first."""
-    sides: dict[Hashable, list[Clue]] = {}
-    for wait in waits:
-        sides.setdefault(key(wait), []).append(wait)
-    return sorted(sides.values(), key=lambda side: (len(side), ranks_of(side)))
+    """Group the waits that have equal keys: the smallest side first, and then by rank."""
+    return sorted(grouped(waits, key).values(), key=lambda side: (len(side), ranks_of(side)))
 
 
 def _call(wait: Clue) -> tuple[str, str]:
@@ -39,7 +37,7 @@ def _describe(wait: Clue) -> str:
 
 
 def _first_of_each_rank(waits: list[Clue]) -> list[Clue]:
-    """Calls that were queued behind the stuck one time out too, and each is printed repeatedly."""
+    """Return each rank's first timeout. Calls that were queued behind it time out too."""
     firsts: dict[int | None, Clue] = {}
     for wait in sorted(waits, key=lambda w: ("op" not in w.fields, w.number("number") or 0)):
         firsts.setdefault(wait.rank, wait)
@@ -67,16 +65,15 @@ def _hints(wait: Clue) -> list[str]:
 
 def _mismatch(job: Job, sides: list[list[Clue]], remark: str) -> Finding:
     few, most = sides[0], sides[-1]
-    has_minority = len(most) > len(sides[-2])
     return likely(
         "collective-mismatch",
         f"{who(few)} waited in {_describe(few[0])} while {who(most)} waited in "
         f"{_describe(most[0])}",
-        ranks_of(wait for side in sides[:-1] for wait in side) if has_minority else [],
+        ranks_of(wait for side in sides[:-1] for wait in side) if has_majority(sides) else [],
         [
             *(side[0].quoted for side in (*sides[:-1][: _MOST_SIDES - 1], most)),
             ""
-            if has_minority
+            if has_majority(sides)
             else "no side is in the majority, so the log cannot tell which is wrong",
             remark,
             *_hints(few[0]),
@@ -87,7 +84,7 @@ def _mismatch(job: Job, sides: list[list[Clue]], remark: str) -> Finding:
 
 
 def _absent(job: Job, waits: list[Clue]) -> tuple[list[int], list[str]]:
-    """The ranks that did not wait, narrowed down by whatever else they printed."""
+    """Return the ranks that did not wait, narrowed down by whatever else they printed."""
     silent = job.covered - set(ranks_of(waits)) if ranks_of(waits) else frozenset()
     number = waits[0].number("number")
     counts = [c for c in job.named("progress", "progress-on-dump") if c.rank in silent]
@@ -188,7 +185,7 @@ def compare(job: Job, timeouts: list[Clue]) -> Finding:
         wait
         for wait in waits
         if "op" in wait.fields
-        and wait.fields["op"] not in _MESSAGES
+        and wait.fields["op"] not in _P2P_OPS
         and wait.number("member") in (None, wait.rank)
     ]
     positions = _sides(calls, lambda wait: wait.fields.get("number"))

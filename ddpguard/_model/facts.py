@@ -1,4 +1,4 @@
-"""What a rank writes down about itself, apart from its calls.
+"""Defines what a rank records about itself, apart from its calls.
 
 Times are seconds on the host's monotonic clock.
 """
@@ -47,30 +47,40 @@ class FrameworkLabel:
 
 @dataclass(frozen=True)
 class CallSite:
-    """A call chain, innermost frame first."""
+    """A call stack, innermost frame first."""
 
     frames: Tuple[Frame, ...] = ()
     api: str = ""  # the torch.distributed function that was called
-    module: str = ""  # the submodule whose forward made the call
+    module: str = ""  # the module whose forward made the call; see `module_label`
     hook: str = ""  # the framework's hook that was running
-    role: Optional[FrameworkLabel] = None
+    role: Optional[FrameworkLabel] = None  # the framework's name for the call
     on_sigterm: bool = False  # a handler of that signal made the call
+
+    @property
+    def is_in_submodule(self) -> bool:
+        """Return whether `module` is a part of a model, as `module_label` marks it."""
+        return "(" in self.module
+
+
+def module_label(path: str, class_name: str) -> str:
+    """Build `CallSite.module`, in a form that is stored. A whole model has an empty `path`."""
+    return f"{path} ({class_name})" if path else class_name
 
 
 @dataclass(frozen=True)
 class Channel:
     """A sequence of calls that its members must make in one order.
 
-    That is a group's collectives, or the messages from one of its members to another.
+    That is a group's collectives, or the point-to-point calls from one member to another.
     """
 
-    key: str  # equal on every member
+    key: str  # equal on every member; see `channel_key`
     group: str
-    ranks: str  # the group's global ranks, folded
+    ranks: str  # the group's global ranks, as ranges
     backend: str = "gloo"
     queued: bool = False  # calls return before they complete, as on NCCL
     timeout: Optional[float] = None
-    source: Optional[int] = None  # None in a message channel: any sender
+    source: Optional[int] = None  # None in a point-to-point channel: any sender
     target: Optional[int] = None
     tag: int = 0
 
@@ -80,8 +90,38 @@ class Channel:
 
     @property
     def channel_group(self) -> str:
-        """Names all of a group's message channels at once; for collectives it is the key."""
+        """Return one name for all of a group's point-to-point channels, or else the key."""
         return self.key if self.target is None else message_channel_group(self.group)
+
+    def key_from(self, source: Optional[int]) -> str:
+        """Return the key of the point-to-point channel that differs from this one in its sender."""
+        return message_key(self.key.rsplit("|", 2)[0], source, self.target, self.tag)
+
+
+# Keys are stored in records. Only this module may know their format.
+
+
+def group_key(group: str, ranks: str) -> str:
+    """Build a key of `Status.adopted` from a group's name and its ranks as ranges."""
+    return f"{group}|{ranks}"
+
+
+def channel_key(group: str, ranks: str, backend: str) -> str:
+    """Build the key of a group's collectives. With the backend "new", it is that of `new_group`."""
+    return f"{group_key(group, ranks)}|{backend}"
+
+
+def message_key(collectives: str, source: Optional[int], target: Optional[int], tag: int) -> str:
+    """Build the key of a point-to-point channel from the `channel_key` of its group."""
+    return f"{collectives}|{source}>{target}|{tag}"
+
+
+def members_in(key: str) -> Tuple[int, ...]:
+    return parse_ranges(key.split("|")[1])
+
+
+def is_from_any_rank(key: str) -> bool:
+    return "|None>" in key
 
 
 def message_channel_group(group: str) -> str:
@@ -308,7 +348,7 @@ class Status:
     devices: Devices = field(default_factory=Devices)
     off: str = ""  # why the guard turned itself off
     unchecked: List[str] = field(default_factory=list)  # sentences for the report
-    opaque: List[str] = field(default_factory=list)  # channel families with unseen calls, or "*"
+    opaque: List[str] = field(default_factory=list)  # incompletely recorded channel groups, or "*"
     handling: Optional[Raised] = None  # in flight during the latest call that had one
     failure: Optional[Raised] = None  # of the latest call that failed
     uncaught: Optional[Raised] = None
@@ -316,7 +356,7 @@ class Status:
     exit: Optional[Exit] = None
     unused: Optional[Unused] = None
     skipped: Optional[Skipped] = None
-    rosters: List[NameSet] = field(default_factory=list)  # the latest changes, oldest first
+    rosters: List[NameSet] = field(default_factory=list)  # name sets as they changed, oldest first
     loop_end: Optional[LoopEnd] = None
     # For each group that was older than the guard: the backend's count of its calls until then.
     adopted: Dict[str, int] = field(default_factory=dict)
@@ -324,10 +364,10 @@ class Status:
 
 @dataclass(frozen=True)
 class NotesEntry:
-    """One line of the notes file. It holds one of the optional fields."""
+    """One entry of the metadata log (the notes file). It holds one of the optional fields."""
 
     id: int = 0
-    base: int = 0  # an earlier site that has the frames, api and hook
+    base: int = 0  # an earlier call site that has the frames, api and hook
     identity: Optional[Identity] = None
     site: Optional[CallSite] = None
     channel: Optional[Channel] = None

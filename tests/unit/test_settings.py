@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 
 import ddpguard
-from ddpguard._model import settings
+from ddpguard._model import ranks, settings
 
 
 @pytest.mark.parametrize(

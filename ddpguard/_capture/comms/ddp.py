@@ -23,7 +23,8 @@ from ddpguard._model import facts, view
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from torch.distributed import ProcessGroup, Reducer
+    from torch._C._distributed_c10d import Reducer
+    from torch.distributed import ProcessGroup
     from torch.nn.parallel import DistributedDataParallel
 
 _MOST_TENSORS = 4000
@@ -36,7 +37,7 @@ def _state_of(reducer: Reducer, ddp: DistributedDataParallel | None = None) -> D
     recorder, states = guard.recorder, guard.process.part(DdpStates)
     state = states.get(id(reducer))
     if recorder is None or (state is not None and state.recorder is recorder):
-        return recorder and state
+        return state if recorder else None
     ddp = state.ddp() if state else ddp or torch_compat.running_ddp(reducer)
     group = groups.state_of(recorder, ddp.process_group) if ddp else None
     if ddp is None or group is None:

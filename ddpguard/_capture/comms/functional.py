@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Dict
 from ddpguard._capture import torch_compat
 from ddpguard._capture.comms import calls, completion, groups, signatures
 from ddpguard._capture.core.failsafe import CALLS
-from ddpguard._capture.core.patching import Function, Kwargs
+from ddpguard._capture.core.patching import Args, Function, Kwargs
 from ddpguard._capture.core.recorder import CallHandle
 from ddpguard._capture.core.state import guard
 from ddpguard._model import view
@@ -92,7 +92,8 @@ def _begin_wait(tensor: Tensor, frame: FrameType) -> CallHandle | None:
 
 def _wait_kernel(operator: object) -> Function:
     def kernel(tensor: Tensor) -> Any:
-        handle, arguments = _begin_wait(tensor, sys._getframe()), (operator, (tensor,), {})
+        handle = _begin_wait(tensor, sys._getframe())
+        arguments: Args = (operator, (tensor,), {})
         return completion.call_blocking(handle, torch_compat.call_native, arguments, {})
 
     return kernel

@@ -39,16 +39,16 @@ def _begin(
     flags: int = 0,
 ) -> CallHandle | None:
     cursor = recorder.cursor(channel)
-    return cursor and recorder.begin(
-        cursor, call, calls.site_of(recorder, frame), 0, flags, id(frame)
-    )
+    if cursor is None:
+        return None
+    return recorder.begin(cursor, call, calls.site_of(recorder, frame), 0, flags, id(frame))
 
 
 def _channel(
     name: str, ranks: list[int], limit: timedelta | None, backend: object = ""
 ) -> facts.Channel:
     members, timeout = format_ranges(ranks), limit.total_seconds() if limit else None
-    channel = facts.Channel(f"{name}|{members}|new", name, members, timeout=timeout)
+    channel = facts.Channel(facts.channel_key(name, members, "new"), name, members, timeout=timeout)
     is_nccl = str(backend).startswith("nccl")
     return dataclasses.replace(channel, backend="nccl", queued=True) if is_nccl else channel
 

@@ -12,6 +12,7 @@ from ddpguard._capture.core.failsafe import CALLS
 from ddpguard._capture.core.group_state import GroupState
 from ddpguard._capture.core.recorder import Recorder
 from ddpguard._capture.core.state import guard
+from ddpguard._model import facts
 from ddpguard._model.ranks import format_ranges
 
 if TYPE_CHECKING:
@@ -110,5 +111,7 @@ def note_earlier_calls() -> None:
             known.name_derived(group)
         name = described and known.name_of(group, described, c10d.get_rank(), c10d.get_world_size())
         if described and name and len(counts) < _MOST_ADOPTED:
-            counts[f"{name}|{format_ranges(described.ranks)}"] = torch_compat.calls_so_far(group)
+            counts[facts.group_key(name, format_ranges(described.ranks))] = (
+                torch_compat.calls_so_far(group)
+            )
     guard.update(adopted=counts)

@@ -44,7 +44,7 @@ class _Works(Dict[int, Tuple[object, Sequence[CallHandle]]]):
 def _begin_method(
     method: signatures.Method, group: ProcessGroup, args: Args, kwargs: Kwargs, frame: FrameType
 ) -> Any:
-    """Return the call's handle and its group's state, None if it is not recorded, or _UNREADABLE."""
+    """Return the call's handle and group state, None if it is not recorded, or _UNREADABLE."""
     state = None if calls.is_muted() else groups.state_of(guard.recorder, group)
     if state is None:
         return None

@@ -24,7 +24,7 @@ _MOST_PENDING = 4096
 class _Pending(NamedTuple):
     handles: Sequence[CallHandle]
     marker: Any  # a CUDA event behind the calls, or on another device their `Work`
-    started: Event | None  # an event ahead of calls that are not waiting until they begin to run
+    started: Any  # an event ahead of calls that are not waiting until they begin to run
 
 
 class Queues:

@@ -13,7 +13,7 @@ from typing import Any, Callable, NamedTuple
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core import labels
 from ddpguard._capture.core.exceptions import signal_handler_codes
-from ddpguard._model.facts import CallSite, NotesEntry
+from ddpguard._model.facts import CallSite, NotesEntry, module_label
 from ddpguard._record import frames
 from ddpguard._record.writer import RecordWriter
 
@@ -45,7 +45,7 @@ def _module_name(modules: list[Any]) -> str:
         root = outer.module if isinstance(outer, wrapper) else outer
         for name, module in root.named_modules():
             if module is inner:
-                return f"{name} ({type(inner).__name__})" if name else type(inner).__name__
+                return module_label(name, type(inner).__name__)
     return ""
 
 

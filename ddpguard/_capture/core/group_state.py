@@ -36,8 +36,8 @@ class GroupState:
         self, device: str, source: int | None = None, target: int | None = None, tag: int = 0
     ) -> facts.Channel:
         backend = self.backends.get(device, self.backend)
-        key = f"{self.name}|{self.rank_ranges}|{backend}"
-        key += "" if target is None else f"|{source}>{target}|{tag}"
+        key = facts.channel_key(self.name, self.rank_ranges, backend)
+        key = key if target is None else facts.message_key(key, source, target, tag)
         is_queued, timeout = backend not in _HOST_BLOCKING, self._timeouts.get(device)
         return facts.Channel(
             key, self.name, self.rank_ranges, backend, is_queued, timeout, source, target, tag

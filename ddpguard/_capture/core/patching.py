@@ -12,7 +12,8 @@ from ddpguard._capture import torch_compat
 
 Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
-Args, Kwargs = Tuple[Any, ...], Dict[str, Any]
+Args = Tuple[Any, ...]
+Kwargs = Dict[str, Any]
 F = TypeVar("F", bound=Function)
 
 _MARK = "_ddpguard_wrapper"

@@ -83,7 +83,7 @@ class CallHandle:
             self.recorder.ring[STATES_AT + self.index % SLOTS] = state
 
     def block_in(self, frame_id: int) -> None:
-        """Note the frame that waits for it, so that the heartbeat can tell when the wait is left."""
+        """Note the frame that waits for it, so the heartbeat can tell when the wait is left."""
         self.recorder.waiting_frames[self.index % SLOTS] = frame_id
 
     def clear_flags(self, flags: int) -> None:

@@ -1,4 +1,4 @@
-"""Which physical GPU an ordinal means."""
+"""Works out which physical GPU a CUDA ordinal means."""
 
 from __future__ import annotations
 
@@ -10,18 +10,15 @@ _MOST_ROWS = 16
 
 
 def visible(gpus: tuple[Gpu, ...], variable: str | None) -> list[str]:
-    """UUIDs by ordinal. Like CUDA, it stops at the first entry that names no device."""
+    """Return the UUIDs by ordinal. Like CUDA, stop at the first entry that names no device."""
+    by_index = [(gpu.index, gpu.instances[0] if gpu.instances else gpu.uuid) for gpu in gpus]
     if variable is None:
-        return [gpu.instances[0] if gpu.instances else gpu.uuid for gpu in gpus]
+        return [uuid for _, uuid in by_index]
     known = [uuid for gpu in gpus for uuid in (gpu.uuid, *gpu.instances)]
     found: list[str] = []
     for entry in map(str.strip, variable.split(",")):
         if entry.isdigit():
-            matches = [
-                gpu.instances[0] if gpu.instances else gpu.uuid
-                for gpu in gpus
-                if gpu.index == int(entry)
-            ]
+            matches = [uuid for index, uuid in by_index if index == int(entry)]
         elif entry.startswith("MIG-GPU-"):  # the older spelling, which NVML does not list
             matches = [entry]
         else:
@@ -45,7 +42,7 @@ def uuid_of(rank: Rank, placement: Placement) -> str | None:
 
 
 def chosen(rank: Rank) -> Placement | None:
-    """The placement that counts: one that ended the rank, one that was used, or the latest."""
+    """Return the placement that counts: one that ended the rank, one in use, or the latest."""
     placements = rank.status.devices.placements
     if placements and placements[-1].failed:
         return placements[-1]
@@ -73,14 +70,15 @@ def rows(ranks: list[Rank]) -> list[str]:
     return lines
 
 
+def neighbours(job: Job, rank: Rank) -> list[Rank]:
+    return [other for other in job.by_rank.values() if other.identity.host == rank.identity.host]
+
+
 def memory(job: Job, rank: Rank) -> list[str]:
     gpus = rank.status.devices.gpus
     if gpus is None:
         return ["NVML is absent, so the GPUs' memory is not known"]
-    neighbours = [
-        other for other in job.by_rank.values() if other.identity.host == rank.identity.host
-    ]
-    users = wording.grouped(neighbours, lambda r: (p := chosen(r)) and uuid_of(r, p))
+    users = wording.grouped(neighbours(job, rank), lambda r: (p := chosen(r)) and uuid_of(r, p))
     return [
         f"GPU {gpu.index} ({gpu.name}): {wording.size(gpu.used)} of "
         f"{wording.size(gpu.total)} in use"

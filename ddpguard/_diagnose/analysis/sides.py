@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis.disagreements import Side
-from ddpguard._diagnose.verdict import error
+from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model.finding import Finding
+from ddpguard._model.majority import has_majority, minority
 from ddpguard._model.ranks import name_ranks
 
 
 def _culprits(sides: list[Side], suspect: Side | None = None) -> tuple[list[int], str]:
-    """All but the largest side; and a note where that says nothing."""
-    if len(sides[-1].entries) > len(sides[-2].entries):
-        return [number for side in sides[:-1] for number in side.ranks], ""
+    """Return the ranks to blame, and a note if the records cannot single any out."""
+    ranks = [side.ranks for side in sides]
+    if has_majority(ranks):
+        return minority(ranks), ""
     if suspect is not None:
         return suspect.ranks, ""
-    everyone = [number for side in sides for number in side.ranks]
-    return everyone, "no side is in the majority, so the records cannot tell which one is wrong"
+    doubt = "no side is in the majority, so the records cannot tell which one is wrong"
+    return minority(ranks), doubt
 
 
 def _agreement(sides: list[Side]) -> str:
@@ -46,17 +48,14 @@ def finding_about(
     locations = wording.locate_calls(entry for side in shown for entry in side.entries)
     modules = dict.fromkeys(side.call.site.module for side in shown if side.call.site.module)
     origin = f"the call comes from {wording.listed(list(modules))}" if modules else ""
-    return error(
+    return new_finding(
         code, summary, culprits, locations, [*notes, origin, doubt, _agreement(sides)], fix
     )
 
 
 def activity(side: Side) -> str:
     ranks, name = side.ranks, wording.name_of(side.call)
-    action = f"{wording.verb(ranks, 'was', 'were')} in" if wording.is_ddp(side.call) else "called"
-    hook = (
-        f" in {side.call.site.hook}"
-        if side.call.site.hook and not wording.is_ddp(side.call)
-        else ""
-    )
-    return f"{name_ranks(ranks)} {action} {name}{hook}"
+    if wording.is_ddp(side.call):
+        return f"{name_ranks(ranks)} {wording.verb(ranks, 'was', 'were')} in {name}"
+    hook = side.call.site.hook and f" in {side.call.site.hook}"
+    return f"{name_ranks(ranks)} called {name}{hook}"

@@ -1,4 +1,4 @@
-"""A rank raised or died."""
+"""Finds ranks that raised or died."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import device_table, endings, recovery
 from ddpguard._diagnose.analysis.waits import Waits
 from ddpguard._diagnose.rules import causes
-from ddpguard._diagnose.verdict import Verdict, as_warning, error
-from ddpguard._model import facts, view
+from ddpguard._diagnose.verdict import Verdict, as_warning, new_finding
+from ddpguard._model import advice, facts, view
 from ddpguard._model.facts import Raised
-from ddpguard._model.finding import Finding, Location
+from ddpguard._model.finding import LIKELY, Finding, Location
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Job, Rank
 
@@ -21,8 +21,7 @@ _STRANDED_AFTER = 60.0  # a scheduler has long killed the rest by then
 _WORKER_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n +(.*)')
 _CRASH_FIX = "native code crashed under this line; check that extensions are built for this torch"
 _SIGNAL_FIXES = {
-    "SIGKILL": "look for the out-of-memory killer (`dmesg`) or a scheduler's limit; if it is "
-    "memory, use fewer DataLoader workers or a smaller cache",
+    "SIGKILL": advice.HOST_MEMORY,
     "SIGBUS": "a mapped file could not be read or written; check the room in /dev/shm and on disk",
     "SIGABRT": "native code aborted the process; its message is in the job's output above",
     "SIGSEGV": _CRASH_FIX,
@@ -32,7 +31,7 @@ _SIGNAL_FIXES = {
 
 
 def primary(waits: Waits) -> Iterator[Verdict]:
-    """Ends that no other rank can have caused."""
+    """Yield a verdict on an exception or a death that no other rank can have caused."""
     job = waits.job
     ranks = recovery.ranks_that_count(waits)
     raisers = [(r, e) for r in ranks if (e := _exception(r, waits)) and not endings.is_effect(e)]
@@ -65,7 +64,7 @@ def primary(waits: Waits) -> Iterator[Verdict]:
 
 
 def leftover(waits: Waits) -> Iterator[Verdict]:
-    """What looks like an effect is the best account there is, once no cause has shown up."""
+    """Yield a verdict on what looks like an effect, the best account once no cause has shown."""
     job = waits.job
     ranks = recovery.ranks_that_count(waits)
     dead = [rank for rank in ranks if endings.was_killed(rank)]
@@ -90,7 +89,7 @@ def leftover(waits: Waits) -> Iterator[Verdict]:
     told_to_stop += [r.status.exit.at for r in ranks if r.status.exit and r.status.exit.on_signal]
     if raisers and not any(moment <= first_raise + 0.1 for moment in told_to_stop):
         finding = raised_finding(waits, raisers)
-        finding.confidence = "likely"
+        finding.confidence = LIKELY
         finding.evidence.append(
             "this is often the effect of a fault elsewhere, but no record shows one"
         )
@@ -100,14 +99,14 @@ def leftover(waits: Waits) -> Iterator[Verdict]:
 
 
 def _were_ended_by_their_agent(ranks: list[Rank]) -> bool:
-    """When an elastic job changes size, each host's agent ends its ranks in its own time."""
+    """Return whether an elastic agent ended its host's ranks, as when the job changes size."""
     environ = ranks[0].identity.environ
     local = environ.get("LOCAL_WORLD_SIZE", "")
     return "TORCHELASTIC_RUN_ID" in environ and local.isdigit() and len(ranks) >= int(local)
 
 
 def _exception(rank: Rank, waits: Waits) -> Raised | None:
-    """A script may also catch it, tidy up and leave in good order, and so abandon the others."""
+    """Return the exception that ended the rank, or that it caught before abandoning the others."""
     fatal = endings.fatal_exception(rank)
     ending = rank.status.leaving or rank.status.exit
     if fatal or ending is None or ending.handling is None or ending.handling.kind == "SystemExit":
@@ -120,12 +119,8 @@ def _age(job: Job, moment: float) -> float:
     return max(rank.now for rank in job.ranks) - moment
 
 
-def _out_of_memory(rank: Rank) -> str:
-    return rank.death.out_of_memory if rank.death else ""
-
-
 def has_stranded_ranks(waits: Waits) -> bool:
-    """Part of the job was ended from outside, and the rest was not."""
+    """Return whether part of the job was ended from outside, and the rest still waits for it."""
     gone = [rank for rank in waits.job.by_rank.values() if rank.process == view.GONE]
     stuck = (wait for wait in recovery.hurt(waits, gone, True) if wait.call.state != view.FAILED)
     since = min((endings.died_at(rank) for rank in gone), default=0.0)
@@ -151,7 +146,7 @@ def _last_step(rank: Rank) -> str:
 
 
 def _in_worker(rank: Rank, raised: Raised) -> list[Location]:
-    """A DataLoader passes on a worker's traceback as text."""
+    """Locate the user's line in a DataLoader worker's traceback, which is passed on as text."""
     frames = _WORKER_FRAME.findall(raised.message) if raised.message.startswith("Caught ") else []
     own = [frame for frame in frames if "-packages/" not in frame[0]][-1:]
     return [
@@ -175,14 +170,14 @@ def raised_finding(waits: Waits, raisers: list[tuple[Rank, Raised]]) -> Finding:
     evidence = [
         f"rank {r.rank} raised {wording.exception(e)} at {wording.place(e.site)}" for r, e in rest
     ]
-    fix = "fix this exception; the other ranks cannot go on without this one"
+    fix = advice.FIX_EXCEPTION
     if "out of memory" in raised.message and "CUDA" in raised.message:
         evidence += device_table.memory(waits.job, rank)
-        fix = "lower the batch size or the sequence length, or free the GPU of other processes"
+        fix = advice.GPU_MEMORY
     elif "shared memory" in raised.message or "Bus error" in raised.message:
         fix = "give /dev/shm more room (docker: --shm-size), or use fewer DataLoader workers"
     locations, note = _effects(waits, alike)
-    return error(
+    return new_finding(
         "rank-raised",
         f"{name_ranks(wording.numbers(alike))} raised {wording.exception(raised)}",
         wording.numbers(alike),
@@ -194,30 +189,31 @@ def raised_finding(waits: Waits, raisers: list[tuple[Rank, Raised]]) -> Finding:
     )
 
 
-def last_seen(rank: Rank) -> tuple[facts.CallSite | None, str]:
+def last_seen(rank: Rank, label: str = "last seen here") -> tuple[facts.CallSite | None, str]:
+    """Return the rank's latest known place, with `label` unless there is more to say about it."""
     if rank.death is not None and rank.death.site is not None:
         return rank.death.site, "died here"
     call = rank.calls[-1] if rank.calls else None
     if rank.stacks.threads and (call is None or rank.stacks.at > call.at):
-        return rank.stacks.threads[0].site, "last seen here"
+        return rank.stacks.threads[0].site, label
     if call is not None:
         return call.site, f"last call: {wording.doing(call)}"
-    return rank.status.rendezvous.site if rank.status.rendezvous else None, "last seen here"
+    return rank.status.rendezvous.site if rank.status.rendezvous else None, label
 
 
 def died_finding(waits: Waits, dead: list[Rank]) -> Finding:
     rank, numbers = dead[0], wording.numbers(dead)
-    signal, counter = endings.signal_of(rank), _out_of_memory(rank)
+    signal, counter = endings.signal_of(rank), rank.death.out_of_memory if rank.death else ""
     fix = _SIGNAL_FIXES.get(signal or "SIGKILL", "find out who sent this signal to this rank alone")
     how = f"{wording.verb(dead, 'was', 'were')} killed by {signal}"
     if counter:
         how = f"{wording.verb(dead, 'was', 'were')} killed by the out-of-memory killer (SIGKILL)"
-        fix = "ask for more memory, or use less: fewer DataLoader workers, a smaller cache"
+        fix = advice.MORE_MEMORY
     elif not signal:
         how = "vanished without a trace, most likely by SIGKILL"
     locations, note = _effects(waits, dead)
     when = "the script itself had finished" if rank.status.exit else _last_step(rank)
-    return error(
+    return new_finding(
         "rank-died",
         f"{name_ranks(numbers)} {how}",
         numbers,

@@ -1,4 +1,4 @@
-"""Faults of device choice that one rank's own record shows."""
+"""Finds the faults of device choice that one rank's own record shows."""
 
 from __future__ import annotations
 
@@ -6,16 +6,12 @@ import re
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import device_table, endings
-from ddpguard._diagnose.verdict import error
-from ddpguard._model import facts
+from ddpguard._diagnose.verdict import new_finding
+from ddpguard._model import advice, facts
 from ddpguard._model.finding import Finding
 from ddpguard._model.view import Rank
 
-LOCAL_RANK_FIX = (
-    "read the LOCAL_RANK variable: add_argument('--local_rank', '--local-rank', type=int, "
-    "default=int(os.environ.get('LOCAL_RANK', -1)))"
-)
-_SPOILT = re.compile(
+_FAILED_AFTER_FORK = re.compile(
     r"initialization error|re-initialize CUDA in forked|driver initialization failed"
 )
 _NO_DEVICE = re.compile(
@@ -36,12 +32,12 @@ def forked_too_late(rank: Rank) -> Finding | None:
     if fork is None or fork.driver_started is False:
         return None
     message = _fatal_message(rank)
-    has_failed = _SPOILT.search(message) or (
+    has_failed = _FAILED_AFTER_FORK.search(message) or (
         "no GPUs found" in message and device_table.visible_to(rank)
     )
     if not has_failed and not (fork.driver_started and rendezvous and rendezvous.backend == "nccl"):
         return None
-    return error(
+    return new_finding(
         "cuda-before-fork",
         "this rank was forked from a process that had already started CUDA, so it cannot use a GPU",
         [rank.rank],
@@ -67,24 +63,24 @@ def late_visibility(rank: Rank) -> Finding | None:
             "now too high"
         )
     raised = endings.fatal_exception(rank)
-    return error(
+    return new_finding(
         "visible-devices-changed",
         f"CUDA_VISIBLE_DEVICES was set to {change.after!r} after it had been read",
         [rank.rank],
         wording.locate([rank.rank], change.site),
         [effect, f"the process then ended with {wording.exception(raised)}" if raised else ""],
-        "set CUDA_VISIBLE_DEVICES in the shell, or at the top of the script before "
-        "torch is imported",
+        advice.SET_VISIBLE_EARLY,
     )
 
 
-def failed_of_visibility(rank: Rank) -> bool:
-    """Once training is under way, only an error about the choice of device counts."""
+def failed_of_visibility(rank: Rank) -> Finding | None:
+    """Blame a failure on a late CUDA_VISIBLE_DEVICES. In training, only device errors count."""
     raised, message = endings.fatal_exception(rank), _fatal_message(rank)
     if rank.status.devices.late_change is None or (raised and endings.is_effect(raised)):
-        return False
+        return None
     is_early = not rank.step and "cuda" in message.lower()
-    return is_early or bool(_NO_DEVICE.search(message)) or "Duplicate GPU" in message
+    is_about_device = _NO_DEVICE.search(message) or "Duplicate GPU" in message
+    return late_visibility(rank) if is_early or is_about_device else None
 
 
 def missing_device(rank: Rank) -> Finding | None:
@@ -92,21 +88,17 @@ def missing_device(rank: Rank) -> Finding | None:
     placement, uuids = device_table.chosen(rank), device_table.visible_to(rank)
     if raised is None:
         return None
-    is_beyond = (
-        placement is not None
-        and placement.failed
-        and uuids is not None
-        and placement.ordinal >= len(uuids)
-    )
+    failed = placement if placement and placement.failed else None
+    is_beyond = failed and uuids is not None and failed.ordinal >= len(uuids)
     if not is_beyond and not _NO_DEVICE.search(raised.message):
         return None
-    wanted = f"cuda:{placement.ordinal}" if placement and placement.failed else "a GPU"
+    wanted = f"cuda:{failed.ordinal}" if failed else "a GPU"
     sees = (
         "that it does not see"
         if uuids is None
         else f"but sees {len(uuids)} GPU{'' if len(uuids) == 1 else 's'}"
     )
-    return error(
+    return new_finding(
         "too-few-devices",
         f"rank {rank.rank} asked for {wanted} {sees}",
         [rank.rank],
@@ -131,7 +123,7 @@ def too_few_fix(uuids: list[str] | None) -> str:
 
 
 def ignoring_local_rank(ranks: list[Rank], value: int | None = None) -> str:
-    """Says so if one of the ranks took its option's default, `value`, for its local rank."""
+    """Return a note if a rank took its option's default, `value`, for its local rank."""
     for rank in ranks:
         flag, local = rank.status.devices.flag, rank.identity.environ.get("LOCAL_RANK")
         if (
@@ -149,7 +141,7 @@ def ignoring_local_rank(ranks: list[Rank], value: int | None = None) -> str:
 
 
 def local_rank_ignored(rank: Rank) -> Finding | None:
-    """The option kept the script from setting up a group, or from starting at all."""
+    """Find a --local_rank option that kept the script from setting up a group, or from starting."""
     flag, raised = rank.status.devices.flag, endings.fatal_exception(rank)
     if flag is None or rank.status.phase != facts.STARTING or rank.status.exit is None:
         return None
@@ -160,12 +152,9 @@ def local_rank_ignored(rank: Rank) -> Finding | None:
             f"the launcher passes {option}, and the script knows "
             f"{f'only {flag.option}' if flag.option else 'no such option'}"
         )
-        evidence = [
-            "torch 2.0 changed the spelling from --local_rank to --local-rank; torchrun "
-            "passes neither"
-        ]
-        return error(
-            "local-rank-ignored", summary, [rank.rank], locations, evidence, LOCAL_RANK_FIX
+        evidence = [advice.LOCAL_RANK_SPELLING]
+        return new_finding(
+            "local-rank-ignored", summary, [rank.rank], locations, evidence, advice.LOCAL_RANK
         )
     note = ignoring_local_rank([rank])
     is_alone = raised is None and not endings.has_failed(rank) and flag.value in (None, -1)
@@ -174,12 +163,12 @@ def local_rank_ignored(rank: Rank) -> Finding | None:
     effect = (
         f"it then raised {wording.exception(raised)}" if raised else "each process trained alone"
     )
-    return error(
+    return new_finding(
         "local-rank-ignored",
         f"the script reads {flag.option}, which this launcher does not pass, and skipped "
         "init_process_group",
         [rank.rank],
         locations + (wording.locate([rank.rank], raised.site, raised.kind) if raised else []),
         [note, effect],
-        LOCAL_RANK_FIX,
+        advice.LOCAL_RANK,
     )

@@ -8,7 +8,8 @@ from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import device_table, endings, recovery
 from ddpguard._diagnose.analysis.waits import Waits
 from ddpguard._diagnose.rules import device_faults
-from ddpguard._diagnose.verdict import Verdict, as_warning, error
+from ddpguard._diagnose.verdict import Verdict, as_warning, new_finding
+from ddpguard._model import advice
 from ddpguard._model.facts import Placement
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
@@ -25,11 +26,7 @@ def errors(waits: Waits) -> Iterator[Verdict]:
     failed = [rank for rank in ranks if endings.has_failed(rank)]
     rules = (
         device_faults.forked_too_late,
-        lambda rank: (
-            device_faults.late_visibility(rank)
-            if device_faults.failed_of_visibility(rank)
-            else None
-        ),
+        device_faults.failed_of_visibility,
         device_faults.local_rank_ignored,
         device_faults.missing_device,
     )
@@ -39,15 +36,11 @@ def errors(waits: Waits) -> Iterator[Verdict]:
             finding, culprits = found[0][1], [rank for rank, _ in found]
             finding.culprit_ranks = wording.numbers(culprits)
             if finding.code == "too-few-devices":
-                finding.evidence += device_table.rows(_neighbours(job, culprits[0]))
+                finding.evidence += device_table.rows(device_table.neighbours(job, culprits[0]))
             yield Verdict(finding, stops=recovery.is_stuck(waits, culprits))
     yield from _shared(job)
     for rank in failed:
         yield from _pending_share(job, rank)
-
-
-def _neighbours(job: Job, rank: Rank) -> list[Rank]:
-    return [other for other in job.by_rank.values() if other.identity.host == rank.identity.host]
 
 
 def _failed_placing(rank: Rank) -> bool:
@@ -56,16 +49,17 @@ def _failed_placing(rank: Rank) -> bool:
 
 
 def _pending_share(job: Job, rank: Rank) -> Iterator[Verdict]:
-    """Holds other verdicts back while the neighbours of a rank whose placement failed choose."""
+    """Hold other verdicts back while the neighbours of a rank whose placement failed choose."""
     raised = endings.fatal_exception(rank)
-    local = (
-        int(size) if (size := rank.identity.environ.get("LOCAL_WORLD_SIZE", "")).isdigit() else 1
-    )
+    size = rank.identity.environ.get("LOCAL_WORLD_SIZE", "")
+    local = int(size) if size.isdigit() else 1
     if not raised or not _failed_placing(rank) or rank.process == GONE:
         return
-    decided = sum(device_table.chosen(other) is not None for other in _neighbours(job, rank))
+    decided = sum(
+        device_table.chosen(other) is not None for other in device_table.neighbours(job, rank)
+    )
     if decided < local and rank.since(raised.at) < _NEIGHBOURS_CHOOSE_WITHIN:
-        yield Verdict(error("device-shared", "", [], [], [], ""), is_final=False)
+        yield Verdict(new_finding("device-shared", "", [], [], [], ""), is_final=False)
 
 
 def _shared(job: Job) -> Iterator[Verdict]:
@@ -85,14 +79,14 @@ def _shared(job: Job) -> Iterator[Verdict]:
 
 
 def _meet_in_nccl(sharers: list[tuple[Rank, Placement]]) -> bool:
-    """Ranks in different groups may share a GPU."""
+    """Return whether two of the ranks are in one group. Different groups may share a GPU."""
     groups = [placement.group for _, placement in sharers if placement.committed]
     return len(set(groups)) < len(groups)
 
 
 def _sharing(job: Job, sharers: list[tuple[Rank, Placement]], uuid: str) -> Finding:
     ranks = [rank for rank, _ in sharers]
-    numbers, neighbours = wording.numbers(ranks), _neighbours(job, ranks[0])
+    numbers, neighbours = wording.numbers(ranks), device_table.neighbours(job, ranks[0])
     available = sorted({gpu for rank in neighbours for gpu in device_table.visible_to(rank) or []})
     ignored = device_faults.ignoring_local_rank(ranks, sharers[0][1].ordinal)
     code, summary = "device-shared", f"{name_ranks(numbers)} all use the same GPU ({uuid[:12]})"
@@ -102,7 +96,7 @@ def _sharing(job: Job, sharers: list[tuple[Rank, Placement]], uuid: str) -> Find
     )
     notes = [ignored]
     if ignored:
-        fix = device_faults.LOCAL_RANK_FIX
+        fix = advice.LOCAL_RANK
     elif available and len(available) < len(neighbours):
         code, fix = "too-few-devices", device_faults.too_few_fix(available)
         summary = (
@@ -121,7 +115,7 @@ def _sharing(job: Job, sharers: list[tuple[Rank, Placement]], uuid: str) -> Find
         for rank, last in sharers
         for first in [next(p for p in rank.status.devices.placements if p.ordinal == last.ordinal)]
     )
-    return error(
+    return new_finding(
         code,
         summary,
         numbers,
@@ -154,21 +148,16 @@ def _nearly_full(rank: Rank) -> Finding | None:
     devices, placement = rank.status.devices, device_table.chosen(rank)
     uuid = placement and device_table.uuid_of(rank, placement)
     gpu = next((gpu for gpu in devices.gpus or () if gpu.uuid == uuid), None)
-    if (
-        not placement
-        or not gpu
-        or not devices.unused_so_far
-        or gpu.used <= _NEARLY_FULL * gpu.total
-    ):
+    if not (placement and gpu and devices.unused_so_far and gpu.used > _NEARLY_FULL * gpu.total):
         return None
-    return error(
+    return new_finding(
         "device-memory-low",
         f"GPU {gpu.index} of rank {rank.rank} was nearly full before the job used it: "
         f"{wording.size(gpu.used)} of {wording.size(gpu.total)}",
         [rank.rank],
         wording.locate([rank.rank], placement.site),
         [],
-        "see who holds it with `nvidia-smi`; ranks of an earlier job may still be alive",
+        advice.GPU_HOLDER,
     )
 
 
@@ -176,7 +165,7 @@ def _shared_memory(job: Job, ranks: list[Rank]) -> Iterator[Verdict]:
     total = ranks[0].status.devices.shm_total if ranks else None
     if total is None:
         return
-    local = _neighbours(job, ranks[0])
+    local = device_table.neighbours(job, ranks[0])
     on_nccl = [r for r in local if r.status.rendezvous and "nccl" in r.status.rendezvous.backend]
     uses_shm = len(on_nccl) > 1 and ranks[0].identity.environ.get("NCCL_SHM_DISABLE") != "1"
     if uses_shm and total < _SHM_PER_NCCL_RANK * len(on_nccl):
@@ -192,8 +181,4 @@ def _shared_memory(job: Job, ranks: list[Rank]) -> Iterator[Verdict]:
         )
     else:
         return
-    fix = (
-        "docker: --shm-size=8g or --ipc=host; Kubernetes: mount an emptyDir with medium "
-        "Memory there"
-    )
-    yield as_warning(error("shm-too-small", summary, [], [], [], fix))
+    yield as_warning(new_finding("shm-too-small", summary, [], [], [], advice.SHM))

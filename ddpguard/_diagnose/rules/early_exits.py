@@ -1,4 +1,4 @@
-"""A rank ended, or destroyed its group, while others still need it."""
+"""Finds a rank that ended, or destroyed its group, while others still need it."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import endings, recovery, shifts
 from ddpguard._diagnose.analysis.waits import Wait, Waits
 from ddpguard._diagnose.rules import causes, dead_ranks, mismatch, uneven
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, error
-from ddpguard._model import facts, view
+from ddpguard._diagnose.verdict import GRACE_PERIOD, Verdict, new_finding
+from ddpguard._model import advice, facts, view
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Rank
@@ -50,14 +50,16 @@ def verdicts(waits: Waits) -> Iterator[Verdict]:
         age = max(wait.seconds for wait in waiters)
         has_failed = any(wait.call.state == view.FAILED for wait in waiters)
         is_complete = len(leavers) == len(collective.absent)
-        is_final = is_over or age >= PATIENCE or (is_complete and (has_failed or age >= _SETTLING))
+        is_final = (
+            is_over or age >= GRACE_PERIOD or (is_complete and (has_failed or age >= _SETTLING))
+        )
         yield dead_ranks.after_loss(waits, _explain(waits, leavers, waiters), leavers, is_final)
         return
     yield from _failed_exit(waits, list(gone.values()))
 
 
 def _failed_exit(waits: Waits, gone: list[Rank]) -> Iterator[Verdict]:
-    """The launcher may end the other ranks before they come to miss this one."""
+    """Yield a verdict on a failing exit, if the launcher ended the others before they missed it."""
     ranks = list(waits.job.by_rank.values())
     quitters = [rank for rank in gone if endings.exit_status(rank) and not endings.was_killed(rank)]
     left_at = min((r.status.exit.at for r in quitters if r.status.exit), default=0.0)
@@ -70,17 +72,23 @@ def _failed_exit(waits: Waits, gone: list[Rank]) -> Iterator[Verdict]:
         yield Verdict(_exited(quitters, []), stops=recovery.is_stuck(waits, quitters))
 
 
-def _how(rank: Rank) -> tuple[str, facts.CallSite | None, str]:
-    """What it did, where, and that place's label."""
-    status, code = rank.status, endings.exit_status(rank)
-    with_status = "" if code is None else f" with status {code}"
-    ending = status.exit or status.leaving
+def _exit_in_script(rank: Rank) -> facts.Exit | None:
+    """Return the rank's exit if the user's own code asked for it, as with `sys.exit(0)`."""
+    ending = rank.status.exit or rank.status.leaving
     if ending and ending.status is not None and ending.site and wording.user_frames(ending.site):
+        return ending
+    return None
+
+
+def _how(rank: Rank) -> tuple[str, facts.CallSite | None, str]:
+    """Return how the rank left, where, and the label for that place."""
+    status, code = rank.status, endings.exit_status(rank)
+    if ending := _exit_in_script(rank):
         return f"exited with status {ending.status}", ending.site, "exits"
     if status.leaving and status.leaving.site and wording.user_frames(status.leaving.site):
         return "destroyed the process group", status.leaving.site, "leaves"
     call = rank.calls[-1] if rank.calls else None
-    what = f"exited{with_status}" if code else "reached the end of the script"
+    what = f"exited with status {code}" if code else "reached the end of the script"
     return what, call.site if call else None, f"last call: {wording.doing(call)}" if call else ""
 
 
@@ -92,7 +100,7 @@ def _exited(leavers: list[Rank], waiters: list[Wait]) -> Finding:
             f"{name_ranks(needy)} {wording.verb(needy, 'needs', 'need')} it in "
             f"{wording.name_of(waiters[0].call)}"
         )
-    return error(
+    return new_finding(
         "rank-exited",
         f"{name_ranks(numbers)} {_how(leavers[0])[0]} while {others}",
         numbers,
@@ -114,9 +122,7 @@ def _explain(waits: Waits, leavers: list[Rank], waiters: list[Wait]) -> Finding:
     earlier = parting and mismatch.explain_parting(parting, call)
     if earlier:
         return earlier
-    if (_how(leaver)[2] == "exits" and not _exits_at_the_end(leaver)) or endings.exit_status(
-        leaver
-    ):
+    if _exits_midway(leaver) or endings.exit_status(leaver):
         return finding
     needy = wording.numbers(wait.rank for wait in waiters)
     is_minority = len(needy) + len(waiters[0].collective.absent) - len(leavers) < len(leavers)
@@ -128,9 +134,7 @@ def _explain(waits: Waits, leavers: list[Rank], waiters: list[Wait]) -> Finding:
         finding.evidence.append(
             f"rank {leaver.rank} skipped the backward pass of step {skipped.last_step}"
         )
-        finding.fix = (
-            "call backward on every rank; where a batch is of no use, multiply its loss by 0"
-        )
+        finding.fix = advice.ALWAYS_BACKWARD
     elif call.channel.target is not None:
         finding.fix = f"pair every send with a recv, or else {_EXIT_FIX}"
     elif loop_end and loop_end != waiters[0].rank.status.loop_end and not call.site.role:
@@ -150,9 +154,8 @@ def _explain(waits: Waits, leavers: list[Rank], waiters: list[Wait]) -> Finding:
     return finding
 
 
-def _exits_at_the_end(rank: Rank) -> bool:
-    """As in `sys.exit(main())`."""
-    ending = rank.status.exit or rank.status.leaving
-    site = ending.site if ending else None
-    frames = wording.user_frames(site) if site else []
-    return len(frames) == 1 and all("__main__" in block.text for block in frames[0].blocks)
+def _exits_midway(rank: Rank) -> bool:
+    """Return whether the script asked to exit, other than at its end as in `sys.exit(main())`."""
+    ending = _exit_in_script(rank)
+    frames = wording.user_frames(ending.site) if ending and ending.site else []
+    return len(frames) > 1 or any("__main__" not in b.text for f in frames for b in f.blocks)

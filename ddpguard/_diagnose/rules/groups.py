@@ -5,17 +5,15 @@ from __future__ import annotations
 from typing import Iterator
 
 from ddpguard._diagnose import wording
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
-from ddpguard._model import view
+from ddpguard._diagnose.verdict import GRACE_PERIOD, Verdict, as_warning, new_finding
+from ddpguard._model import advice, view
 from ddpguard._model.facts import Group
 from ddpguard._model.finding import Finding
+from ddpguard._model.majority import has_majority, minority, sides_of
 from ddpguard._model.ranks import name_ranks, parse_ranges
 from ddpguard._model.view import Job, Rank
 
-FIX = (
-    "call new_group on every rank, members or not, for every group and in one order; or pass "
-    "use_local_synchronization=True"
-)
+FIX = f"{advice.SAME_GROUPS}; or pass use_local_synchronization=True"
 _STUCK_AFTER = 2.0
 _TORCH_DEFAULT_TIMEOUTS = (600.0, 1800.0)
 
@@ -23,7 +21,7 @@ _TORCH_DEFAULT_TIMEOUTS = (600.0, 1800.0)
 def verdicts(job: Job) -> Iterator[Verdict]:
     made = ((rank, group) for rank in job.by_rank.values() for group in rank.groups)
     for name, entries in wording.grouped(made, lambda entry: entry[1].name).items():
-        sides = sorted(wording.grouped(entries, lambda entry: entry[1].ranks).values(), key=len)
+        sides = sides_of(entries, lambda entry: entry[1].ranks)
         if len(sides) > 1:
             yield from _judge(job, name, sides)
 
@@ -31,13 +29,9 @@ def verdicts(job: Job) -> Iterator[Verdict]:
 def _judge(job: Job, name: str, sides: list[list[tuple[Rank, Group]]]) -> Iterator[Verdict]:
     chosen = {rank.rank: group.ranks for side in sides for rank, group in side}
     # A member that gave this turn to another group will never join this one.
-    betrayed = {
-        side[0][1].ranks
-        for side in sides
-        if any(
-            chosen.get(n, side[0][1].ranks) != side[0][1].ranks
-            for n in parse_ranges(side[0][1].ranks)
-        )
+    asked = {side[0][1].ranks for side in sides}
+    deserted = {
+        ranks for ranks in asked if any(chosen.get(n, ranks) != ranks for n in parse_ranges(ranks))
     }
     calls = [
         (rank, call)
@@ -52,13 +46,13 @@ def _judge(job: Job, name: str, sides: list[list[tuple[Rank, Group]]]) -> Iterat
         if rank.process != view.GONE and call.state != view.FAILED
         else _STUCK_AFTER
         for rank, call in used
-        if call.channel.ranks in betrayed or (call.state == view.FAILED and not betrayed)
+        if call.channel.ranks in deserted or (call.state == view.FAILED and not deserted)
     ]
-    if ages and (betrayed or any(rank.status.uncaught for rank, _ in used)):
+    if ages and (deserted or any(rank.status.uncaught for rank, _ in used)):
         is_complete = len(chosen) == len(job.by_rank)
         yield Verdict(
             _finding(sides),
-            is_final=job.over or max(ages) >= (0.2 if is_complete else PATIENCE),
+            is_final=job.over or max(ages) >= (0.2 if is_complete else GRACE_PERIOD),
             calls=used,
         )
     elif _all_wait(calls):
@@ -66,7 +60,7 @@ def _judge(job: Job, name: str, sides: list[list[tuple[Rank, Group]]]) -> Iterat
 
 
 def _all_wait(calls: list[tuple[Rank, view.Call]]) -> bool:
-    """Separate groups under one name share their keys in the store, and can connect crosswise."""
+    """Return whether a first call hangs: groups of one name share store keys, and may cross."""
     firsts = [
         (rank, call) for rank, call in calls if call.position == 1 and not call.channel.queued
     ]
@@ -80,15 +74,14 @@ def _all_wait(calls: list[tuple[Rank, view.Call]]) -> bool:
 
 def _finding(sides: list[list[tuple[Rank, Group]]]) -> Finding:
     ranks = [wording.numbers(rank for rank, _ in side) for side in sides]
-    is_tie = len(ranks[-1]) == len(ranks[-2])
     parts = [
         f"{name_ranks(numbers)} asked for [{side[0][1].ranks}]"
         for numbers, side in zip(ranks, sides)
     ]
-    return error(
+    return new_finding(
         "group-mismatch",
         f"the same `new_group` call has different members: {wording.listed(parts, 3)}",
-        [number for side in (ranks if is_tie else ranks[:-1]) for number in side],
+        minority(ranks),
         wording.locate_all(
             (rank.rank, group.site, f"new_group([{group.ranks}])")
             for side in sides
@@ -96,9 +89,7 @@ def _finding(sides: list[list[tuple[Rank, Group]]]) -> Finding:
         ),
         [
             "torch tells groups apart by the order in which each rank creates them",
-            "no side is in the majority, so the records cannot tell which is wrong"
-            if is_tie
-            else "",
+            "" if has_majority(ranks) else wording.NO_MAJORITY,
         ],
         FIX,
     )
@@ -119,6 +110,6 @@ def timeout_warnings(job: Job) -> Iterator[Verdict]:
                 evidence = ["a new group takes torch's default timeout, not the default group's"]
                 fix = "pass the same `timeout=` to new_group"
                 yield as_warning(
-                    error("group-timeout-shorter", summary, [], locations, evidence, fix)
+                    new_finding("group-timeout-shorter", summary, [], locations, evidence, fix)
                 )
                 return

@@ -1,4 +1,4 @@
-"""A host has stopped reporting. That is no proof: it takes a limit or a failure to be an error."""
+"""Finds hosts that have stopped reporting. Only a timeout or a failure makes that an error."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ddpguard._diagnose.analysis import endings, recovery
 from ddpguard._diagnose.analysis.limits import Limits
 from ddpguard._diagnose.analysis.waits import Wait, Waits
 from ddpguard._diagnose.rules import stalls, whereabouts
-from ddpguard._diagnose.verdict import Verdict, error
+from ddpguard._diagnose.verdict import Verdict, new_finding
 from ddpguard._model import view
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
@@ -37,7 +37,7 @@ def errors(waits: Waits) -> Iterator[Verdict]:
 
 
 def lateness(waits: Waits) -> Iterator[Verdict]:
-    """A store that is slow or gone harms nobody while the job's calls complete."""
+    """Yield a verdict on a silent host only if calls wait for it; until then it harms nobody."""
     job = waits.job
     waiters = [w for w in waits.all if w.collective.unknown and w.rank.process == view.RUNNING]
     own = [verdict for verdict in stalls.verdicts(waits) if verdict.finding.culprit_ranks]
@@ -62,7 +62,7 @@ def _finding(job: Job, waiters: list[Wait]) -> Finding:
     )
     known = wording.grouped(silent, whereabouts.where)
     problem = next((host.problem for host in job.silent if host.problem), "")
-    return error(
+    return new_finding(
         "node-unreachable",
         f"nothing has been heard from {who} for {seconds}",
         wording.numbers(silent),

@@ -10,8 +10,8 @@ from ddpguard._diagnose.analysis import disagreements, shifts
 from ddpguard._diagnose.analysis.disagreements import Disagreement, Side
 from ddpguard._diagnose.analysis.sides import activity, finding_about
 from ddpguard._diagnose.rules import causes, models, uneven
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
-from ddpguard._model import view
+from ddpguard._diagnose.verdict import GRACE_PERIOD, Verdict, as_warning, new_finding
+from ddpguard._model import advice, view
 from ddpguard._model.facts import Block
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
@@ -22,8 +22,7 @@ _SETTLING = 0.1  # torch may yet refuse a call's arguments, and the call then ne
 
 _ARGUMENT_FIXES = {
     "dtype": "convert the tensor to one dtype on every rank, also where a rank has no data",
-    "size": "pass the same number of elements on every rank: pad to a common size, or use "
-    "all_gather_object",
+    "size": advice.SAME_SIZE,
     "reduce op": "pass the same `op` on every rank",
     "root": "pass the same `src` or `dst` on every rank: it names the root, not the caller",
 }
@@ -47,7 +46,7 @@ def verdicts(job: Job) -> Iterator[Verdict]:
 
 
 def lost_verdicts(job: Job) -> Iterator[Verdict]:
-    """The ranks differ on a call that the records no longer hold."""
+    """Yield a warning where the ranks differ on a call that the records no longer hold."""
     explained = {found.sides[0].call.channel.key for found in disagreements.find(job)}
     for key, entries in disagreements.out_of_step(job).items():
         if key not in explained:
@@ -55,14 +54,14 @@ def lost_verdicts(job: Job) -> Iterator[Verdict]:
             summary = f"the members of {group} disagreed on a call that is no longer on record"
             fix = "compare operation, size, dtype, reduce op and root of the calls before these"
             locations = wording.locate_calls(entries)
-            yield as_warning(error("collective-mismatch", summary, [], locations, [], fix))
+            yield as_warning(new_finding("collective-mismatch", summary, [], locations, [], fix))
 
 
 def _is_final(job: Job, disagreement: Disagreement) -> bool:
     entries = disagreement.entries
     ages = [
         max(
-            rank.since(call.at) if rank.process != view.GONE else PATIENCE
+            rank.since(call.at) if rank.process != view.GONE else GRACE_PERIOD
             for rank, call in side.entries
         )
         for side in disagreement.sides
@@ -77,7 +76,7 @@ def _is_final(job: Job, disagreement: Disagreement) -> bool:
     members = present if call.channel.target is not None else call.channel.members
     known = (job.by_rank.get(number) for number in members if number not in present)
     undecided = any(rank is not None and rank.process != view.GONE for rank in known)
-    return not any(fresh) and (not undecided or min(ages) >= PATIENCE)
+    return not any(fresh) and (not undecided or min(ages) >= GRACE_PERIOD)
 
 
 def _explain(job: Job, disagreement: Disagreement) -> Finding | None:
@@ -145,7 +144,7 @@ def _arguments(sides: list[Side]) -> Finding | None:
 
 
 def _are_different_calls(sides: list[Side]) -> bool:
-    """The same operation, from different steps, modules or a branch that only some ranks take."""
+    """Return whether one operation comes from different steps, modules or branches on the rank."""
     calls = [side.call for side in sides]
     if len({(call.site.module, call.site.role and call.site.role.name) for call in calls}) > 1:
         return True
@@ -175,12 +174,12 @@ def fix_for_lone_call(call: Call, condition: Block | None) -> str:
         return where + call.site.role.fix
     if condition is not None:
         return f"every rank must make this call; move it out of `{condition.text}`"
-    if "(" in call.site.module:
+    if call.site.is_in_submodule:
         return (
             f"{call.site.module} communicates, so every rank must run it on every step, "
             "with a dummy input if it has no data"
         )
-    return "every rank must make the same calls in the same order; make this one on all or on none"
+    return advice.SAME_CALLS
 
 
 def _operations(sides: list[Side]) -> Finding:
@@ -198,9 +197,8 @@ def _operations(sides: list[Side]) -> Finding:
     lone = lone or [pair for pair in pairs if pair[1] is not None]
     named = [p for p in pairs if p[0].call.site.role and p[0].call.site.role.fix]
     named.sort(key=lambda pair: not wording.conditions(pair[0].call.site))
-    side, condition = (
-        lone or named or [p for p in pairs if "(" in p[0].call.site.module] or pairs
-    )[0]
+    in_submodule = [pair for pair in pairs if pair[0].call.site.is_in_submodule]
+    side, condition = (lone or named or in_submodule or pairs)[0]
     is_two_models = all(side.call.signature.op == view.DDP_GRADIENTS for side in sides)
     notes = ["the backward passes belong to different DDP models" if is_two_models else ""]
     fix = fix_for_lone_call(side.call, condition)

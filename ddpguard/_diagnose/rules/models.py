@@ -7,18 +7,19 @@ from typing import Iterator
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis.disagreements import Disagreement
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, error
-from ddpguard._model import view
-from ddpguard._model.facts import Model, TensorInfo
+from ddpguard._diagnose.verdict import GRACE_PERIOD, Verdict, new_finding
+from ddpguard._model import advice, view
+from ddpguard._model.facts import Model, TensorInfo, members_in
 from ddpguard._model.finding import Finding
-from ddpguard._model.ranks import name_ranks, parse_ranges
+from ddpguard._model.majority import has_majority, minority, sides_of
+from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Job, Rank
 
 _MOST_DIFFERENCES = 5
 
 
 def _layout(model: Model) -> tuple[object, ...]:
-    """What DDP pairs by position. Names may differ, as `_orig_mod.` does, and nothing breaks."""
+    """Return what DDP pairs by position. Names may differ harmlessly, as with `_orig_mod.`."""
     return tuple((tensor.kind, tensor.shape, tensor.dtype) for tensor in model.tensors)
 
 
@@ -32,8 +33,7 @@ def _sides(built: list[tuple[Rank, Model]]) -> list[list[tuple[Rank, Model]]]:
         return [built]
     names = {tensor.name for tensor in built[0][1].tensors}
     same_names = all({tensor.name for tensor in model.tensors} == names for _, model in built)
-    alike = wording.grouped(built, lambda entry: _key(entry[1], names if same_names else set()))
-    return sorted(alike.values(), key=len)
+    return sides_of(built, lambda entry: _key(entry[1], names if same_names else set()))
 
 
 def _constructions(job: Job) -> Iterator[list[tuple[Rank, Model]]]:
@@ -62,10 +62,10 @@ def verdicts(job: Job) -> Iterator[Verdict]:
         ]
         if _is_refused(built) and all(call.state == view.DONE for _, call in calls):
             continue  # the script caught that, and the failed call is no longer on record
-        members = parse_ranges(model.channel.split("|")[1])
+        members = members_in(model.channel)
         is_complete = len(built) >= sum(number in job.by_rank for number in members)
         ages = [rank.since(call.at) for rank, call in calls]
-        is_old = min(ages, default=0.0) >= PATIENCE
+        is_old = min(ages, default=0.0) >= GRACE_PERIOD
         is_decided = is_complete and not any(_is_being_checked(*entry) for entry in built)
         yield Verdict(_finding(sides), is_final=job.over or is_decided or is_old, calls=calls)
 
@@ -75,7 +75,7 @@ def _is_refused(built: list[tuple[Rank, Model]]) -> bool:
 
 
 def _is_being_checked(rank: Rank, model: Model) -> bool:
-    """DDP's own check may be about to raise, and the script may catch that."""
+    """Return whether DDP's own check may be about to raise, which the script may catch."""
     latest = next((c for c in reversed(rank.calls) if c.channel.key == model.channel), None)
     if latest is None or latest.position <= model.position:
         return rank.process == view.RUNNING and not model.refused
@@ -83,18 +83,16 @@ def _is_being_checked(rank: Rank, model: Model) -> bool:
 
 
 def _is_harmless(models: list[Model]) -> bool:
-    """Buffers are sent only if DDP is asked to; if they are, that call's mismatch is the proof."""
+    """Return whether the models differ only in buffers, which DDP is not asked to broadcast."""
 
     def parameters(model: Model) -> list[TensorInfo]:
         return [tensor for tensor in model.tensors if tensor.kind != "buffer"]
 
-    if all(parameters(model) == parameters(models[0]) for model in models):
-        return not any(model.shares_buffers for model in models)
-    return False
+    return all(parameters(m) == parameters(models[0]) and not m.shares_buffers for m in models)
 
 
 def behind(job: Job, disagreement: Disagreement) -> Finding | None:
-    """The difference between models that explains a disagreement in DDP's own calls."""
+    """Return the difference between models that explains a disagreement in DDP's own calls."""
     calls = [side.call for side in disagreement.sides]
     if len({call.signature.op for call in calls}) > 1 or not wording.is_ddp(calls[0]):
         return None
@@ -135,14 +133,13 @@ def _differences(odd: Model, usual: Model, here: str, there: str) -> Iterator[st
 
 def _finding(sides: list[list[tuple[Rank, Model]]]) -> Finding:
     ranks = [wording.numbers(rank for rank, _ in side) for side in sides]
-    is_tie = len(ranks[-1]) == len(ranks[-2])
     here, there = name_ranks(ranks[0]), name_ranks(ranks[-1])
     differences = list(_differences(sides[0][0][1], sides[-1][0][1], here, there))
     more = len(differences) - _MOST_DIFFERENCES
-    return error(
+    return new_finding(
         "model-mismatch",
         f"the ranks built different models: {differences[0]}",
-        [number for side in (ranks if is_tie else ranks[:-1]) for number in side],
+        minority(ranks),
         wording.locate_all(
             (rank.rank, model.site, f"DDP over {len(model.tensors)} tensors (variant {variant})")
             for variant, side in enumerate(sides, 1)
@@ -151,10 +148,7 @@ def _finding(sides: list[list[tuple[Rank, Model]]]) -> Finding:
         [
             *differences[1:_MOST_DIFFERENCES],
             f"and {more} more differences" if more > 0 else "",
-            "no side is in the majority, so the records cannot tell which is wrong"
-            if is_tie
-            else "",
+            "" if has_majority(ranks) else wording.NO_MAJORITY,
         ],
-        "build the same model on every rank: take sizes from the configuration or from rank 0, not "
-        "from a rank's own data, and do not create layers from a set",
+        advice.SAME_MODEL,
     )

@@ -1,4 +1,4 @@
-"""Faults of set-up that show between ranks, or with time."""
+"""Finds the faults of `init_process_group` that show between ranks, or with time."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from ddpguard._diagnose.analysis import endings, recovery
 from ddpguard._diagnose.analysis.limits import Limits
 from ddpguard._diagnose.analysis.waits import Waits
 from ddpguard._diagnose.rules import device_faults, setup_faults
-from ddpguard._diagnose.verdict import PATIENCE, Verdict, as_warning, error
+from ddpguard._diagnose.verdict import GRACE_PERIOD, Verdict, as_warning, new_finding
 from ddpguard._linux import sockets
-from ddpguard._model import facts, view
+from ddpguard._model import advice, facts, view
 from ddpguard._model.facts import Rendezvous
 from ddpguard._model.finding import Finding, Location
+from ddpguard._model.majority import grouped, has_majority, sides_of
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Job, Rank
 
@@ -74,7 +75,7 @@ def _world_sizes(job: Job, joined: list[Rank]) -> Iterator[Verdict]:
     parts = [
         f"{side[0].identity.world_size} on {name_ranks(wording.numbers(side))}" for side in sides
     ]
-    finding = error(
+    finding = new_finding(
         "world-size-mismatch",
         f"the ranks disagree on the world size: {wording.listed(parts, 4)}",
         [rank.rank for side in sides[:-1] for rank in side],
@@ -84,23 +85,18 @@ def _world_sizes(job: Job, joined: list[Rank]) -> Iterator[Verdict]:
             for place in _at_setup(side, f"world size {side[0].identity.world_size}")
         ],
         [],
-        "give every rank the same WORLD_SIZE: the number of processes on all hosts together",
+        advice.SAME_WORLD_SIZE,
     )
-    has_majority = len(sides[-1]) > len(sides[-2])
     yield Verdict(
         finding,
-        is_final=job.over or has_majority or min(map(_waited, sized)) >= _SLOW_STARTERS,
+        is_final=job.over or has_majority(sides) or min(map(_waited, sized)) >= _SLOW_STARTERS,
         setting_up=sized,
     )
 
 
 def _duplicates(joined: list[Rank]) -> Iterator[Verdict]:
-    claimed = [
-        rank for rank in joined if "rank" in _asked(rank).values and rank.identity.world_size > 1
-    ]
-    twice = [
-        ranks for ranks in wording.grouped(claimed, lambda r: r.rank).values() if len(ranks) > 1
-    ]
+    claimed = [r for r in joined if "rank" in _asked(r).values and r.identity.world_size > 1]
+    twice = [alike for alike in grouped(claimed, lambda r: r.rank).values() if len(alike) > 1]
     if not twice:
         return
     ranks = twice[0]
@@ -108,7 +104,7 @@ def _duplicates(joined: list[Rank]) -> Iterator[Verdict]:
     free = sorted(
         set(range(min(ranks[0].identity.world_size, 1 << 20))) - set(wording.numbers(joined))
     )
-    finding = error(
+    finding = new_finding(
         "rank-duplicate",
         f"{len(ranks)} processes claim to be rank {ranks[0].rank}",
         [alike[0].rank for alike in twice],
@@ -120,7 +116,7 @@ def _duplicates(joined: list[Rank]) -> Iterator[Verdict]:
             f"nobody here claims {name_ranks(free)}" if free else "",
             ignored,
         ],
-        device_faults.LOCAL_RANK_FIX
+        advice.LOCAL_RANK
         if ignored
         else "give each process its own RANK (node rank * processes per node + local rank); "
         "if these are two jobs, give each its own MASTER_PORT",
@@ -129,7 +125,7 @@ def _duplicates(joined: list[Rank]) -> Iterator[Verdict]:
 
 
 def _doomed(job: Job, waiting: list[Rank]) -> Iterator[Verdict]:
-    """Set-ups that no late rank can save."""
+    """Yield verdicts on an `init_process_group` that no late rank can save."""
     if not waiting:
         return
     asked, environ = _asked(waiting[0]), waiting[0].identity.environ
@@ -143,7 +139,7 @@ def _doomed(job: Job, waiting: list[Rank]) -> Iterator[Verdict]:
     )
     if is_client and is_refused and port != served and job.store_is_local:
         yield Verdict(
-            error(
+            new_finding(
                 "store-unreachable",
                 f"nobody serves a store at {setup_faults.endpoint(asked)}",
                 wording.numbers(waiting),
@@ -176,7 +172,7 @@ def _is_loopback(asked: Rendezvous) -> bool:
 
 
 def _launch_suspicion(waiting: list[Rank]) -> Finding | None:
-    """A setting that would explain why ranks do not come."""
+    """Find a launch setting that would explain why ranks do not come."""
     rank = waiting[0]
     environ, size = rank.identity.environ, rank.identity.world_size
 
@@ -200,7 +196,7 @@ def _launch_suspicion(waiting: list[Rank]) -> Finding | None:
         )
     else:
         return None
-    return error(
+    return new_finding(
         "launch-env-invalid", summary, wording.numbers(waiting), _at_setup(waiting), [], fix
     )
 
@@ -224,7 +220,7 @@ def lateness(job: Job) -> Iterator[Verdict]:
 
 
 def _delay(job: Job, waiting: list[Rank]) -> float:
-    """Once all have come, it counts from the last: the wait for that one was not the network's."""
+    """Return how long the ranks have waited. Once all have come, it counts from the last one."""
     arrived = [rank for rank in job.by_rank.values() if rank.status.rendezvous is not None]
     if len(arrived) >= waiting[0].identity.world_size and not job.store_problem:
         return min(map(_waited, arrived))
@@ -236,7 +232,7 @@ def _timed_out(rank: Rank) -> bool:
     return (
         failure is not None
         and endings.has_failed(rank)
-        and _waited(rank) >= PATIENCE
+        and _waited(rank) >= GRACE_PERIOD
         and "time" in failure.message.lower()
     )
 
@@ -257,31 +253,24 @@ def _why_late(job: Job, waiting: list[Rank], seconds: float) -> Finding:
         problem = {"refused": "nothing listens at", "silent": "no answer comes from"}.get(
             job.store_problem, "no address is known for"
         )
-        return suspicion or error(
+        return suspicion or new_finding(
             "store-unreachable",
             f"{problem} {address}; {waited}",
             [0] if 0 in missing and job.store_problem == "refused" else [],
             here,
             ["rank 0 serves the store, and has not been seen on this host" if 0 in missing else ""],
-            "check that MASTER_ADDR names rank 0's host, that rank 0 was started, and that "
-            "the port is open",
+            advice.MASTER,
         )
     if not missing:
-        fix = "set GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME to an interface that all ranks reach"
-        return error(
-            "transport-stalled",
-            f"every rank has arrived, yet {waited}",
-            [],
-            here,
-            [],
-            fix,
-            proven=False,
+        summary = f"every rank has arrived, yet {waited}"
+        return new_finding(
+            "transport-stalled", summary, [], here, [], advice.INTERFACE, proven=False
         )
     suspicion = None if starting else _launch_suspicion(waiting)
     unseen = [number for number in missing if number not in starting]
     local = setup_faults.number(waiting[0].identity.environ.get("LOCAL_WORLD_SIZE")) or size
     culprits = starting if starting and local < size else missing
-    return suspicion or error(
+    return suspicion or new_finding(
         "rank-missing",
         f"{name_ranks(culprits)} of {size} {wording.verb(culprits, 'has', 'have')} not "
         f"arrived; {waited}",
@@ -296,23 +285,14 @@ def _why_late(job: Job, waiting: list[Rank], seconds: float) -> Finding:
 
 
 def version_warnings(job: Job) -> Iterator[Verdict]:
-    sides = sorted(
-        wording.grouped(
-            job.by_rank.values(), lambda r: tuple(r.identity.versions.items())
-        ).values(),
-        key=len,
-    )
+    sides = sides_of(job.by_rank.values(), lambda rank: tuple(rank.identity.versions.items()))
     if len(sides) > 1:
         evidence = [
             f"{name_ranks(wording.numbers(side))}: "
             + ", ".join(map(" ".join, side[0].identity.versions.items()))
             for side in sides[: wording.MOST_SIDES]
         ]
-        culprits = (
-            [rank.rank for side in sides[:-1] for rank in side]
-            if len(sides[-1]) > len(sides[-2])
-            else []
-        )
+        culprits = [r.rank for side in sides[:-1] for r in side] if has_majority(sides) else []
         summary = "the ranks run different versions of torch, CUDA or NCCL"
         fix = "run every rank from the same environment or image"
-        yield as_warning(error("version-mismatch", summary, culprits, [], evidence, fix))
+        yield as_warning(new_finding("version-mismatch", summary, culprits, [], evidence, fix))

@@ -1,4 +1,4 @@
-"""Waits that last long: for a late rank, a frozen one, or the network."""
+"""Explains waits that last long: for a late rank, a frozen one, or the network."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from ddpguard._diagnose.analysis import disagreements, endings
 from ddpguard._diagnose.analysis.limits import Limits
 from ddpguard._diagnose.analysis.waits import Collective, Wait, Waits, partners
 from ddpguard._diagnose.rules import dead_ranks, deadlock
-from ddpguard._diagnose.verdict import Verdict, error
-from ddpguard._model import view
+from ddpguard._diagnose.verdict import Verdict, new_finding
+from ddpguard._model import advice, view
 from ddpguard._model.facts import CallSite
-from ddpguard._model.finding import Finding, Location, Stack
+from ddpguard._model.finding import ERROR, Finding, Location, Stack
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Job, Rank
 
@@ -23,7 +23,7 @@ _MOST_STACKS = 6
 
 
 def _late_ranks(waits: Waits, start: list[Wait]) -> tuple[list[Rank], list[Wait]]:
-    """Follows waits to the ranks that are not themselves waiting; also gives the waits passed."""
+    """Follow waits to the ranks that do not wait themselves. Return those, and the waits passed."""
     job = waits.job
     late: dict[int, Rank] = {}
     passed, seen_ranks = list(start), {wait.rank.rank for wait in start}
@@ -67,7 +67,7 @@ def _has_finished(rank: Rank) -> bool:
 
 
 def _limits(job: Job, waiters: list[Wait], late: list[Rank]) -> Limits:
-    """The clock runs from the first wait for a late rank, or else from the last arrival."""
+    """Time the waits from the first one for a late rank, or else from the last arrival."""
     numbers = set(wording.numbers(late))
     collectives = wording.grouped(waiters, lambda wait: wait.collective)
     direct = [m for m in collectives if not m.absent or not numbers.isdisjoint(m.absent)]
@@ -84,7 +84,7 @@ def _limits(job: Job, waiters: list[Wait], late: list[Rank]) -> Limits:
 
 
 def timed_out(waits: Waits) -> Iterator[Verdict]:
-    """The group's own timeout ended a waiting rank. The rank that it waited for is the cause."""
+    """Blame the rank that was waited for, once the group's own timeout has ended a waiter."""
     gave_up = [
         wait
         for wait in waits.failed
@@ -105,7 +105,7 @@ def timed_out(waits: Waits) -> Iterator[Verdict]:
     finding = _explain(waits, late, passed, max(wait.seconds for wait in gave_up))
     if finding is not None:
         names = name_ranks(wait.rank.rank for wait in gave_up)
-        finding.severity = "error"
+        finding.severity = ERROR
         finding.evidence.append(f"torch's timeout then ended {names}, which only waited")
         yield Verdict(finding)
 
@@ -124,38 +124,26 @@ def _explain(waits: Waits, late: list[Rank], passed: list[Wait], seconds: float)
     if any(wait.collective.unknown for wait in waiters):
         return _unseen(waits.job, waiters, seconds)
     arrived = [wait for wait in waiters if not wait.collective.absent]
-    if len(arrived) == len(waiters) or any(wait.seconds >= seconds for wait in arrived):
-        if _have_disagreed(waits.job, arrived):
-            return _out_of_step(arrived, seconds)
+    if len(arrived) != len(waiters) and all(wait.seconds < seconds for wait in arrived):
+        what = "for one another"
+        note = "a rank whose call is only queued, or has a time limit, could still go on"
+        fix = "make the calls on all groups, CPU and GPU alike, in one order on all ranks"
+    elif _have_disagreed(waits.job, arrived):
+        waiters, what = arrived, "in calls that do not match"
+        note = "they have made different calls on this group, here or earlier"
+        fix = "make the same calls in the same order on every rank"
+    else:
         return _transport(arrived, seconds)
-    return error(
-        "deadlock",
-        f"the ranks seem to wait for one another; {_waiting(waiters, seconds)}",
-        [wait.rank.rank for wait in waiters],
-        _wait_locations(waiters),
-        ["a rank whose call is only queued, or has a time limit, could still go on"],
-        "make the calls on all groups, CPU and GPU alike, in one order on all ranks",
-        proven=False,
-    )
+    summary = f"the ranks seem to wait {what}; {_waiting(waiters, seconds)}"
+    ranks, locations = [wait.rank.rank for wait in waiters], _wait_locations(waiters)
+    return new_finding("deadlock", summary, ranks, locations, [note], fix, proven=False)
 
 
 def _have_disagreed(job: Job, waiters: list[Wait]) -> bool:
-    """It happens where the mismatch itself is ignored, or was only worth a warning."""
+    """Return whether the waiters' channel has a mismatch that was ignored, or only a warning."""
     parted = {found.sides[0].call.channel.key for found in disagreements.find(job)}
     parted.update(disagreements.out_of_step(job))
     return any(wait.call.channel.key in parted for wait in waiters)
-
-
-def _out_of_step(waiters: list[Wait], seconds: float) -> Finding:
-    return error(
-        "deadlock",
-        f"the ranks seem to wait in calls that do not match; {_waiting(waiters, seconds)}",
-        [wait.rank.rank for wait in waiters],
-        _wait_locations(waiters),
-        ["they have made different calls on this group, here or earlier"],
-        "make the same calls in the same order on every rank",
-        proven=False,
-    )
 
 
 def _waiting(waiters: list[Wait], seconds: float) -> str:
@@ -176,7 +164,7 @@ def _wait_locations(waiters: list[Wait]) -> list[Location]:
 def _frozen(frozen: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
     numbers = wording.numbers(frozen)
     process = frozen[0].identity.process
-    return error(
+    return new_finding(
         "rank-frozen",
         f"{name_ranks(numbers)} {wording.verb(numbers, 'is', 'are')} not running at all; "
         + _waiting(waiters, seconds),
@@ -207,7 +195,7 @@ def _stalled(late: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
     alike = wording.grouped(late, lambda rank: wording.line_key(dead_ranks.last_seen(rank)[0]))
     for ranks in list(alike.values())[: wording.MOST_SIDES]:
         rank, name = ranks[0], name_ranks(wording.numbers(ranks))
-        site, label = dead_ranks.last_seen(rank)
+        site, label = dead_ranks.last_seen(rank, "is here")
         busy = [worker for worker in rank.workers if not _is_idle(worker.site)]
         if site is not None and _is_loading(site):
             places += [(r.rank, w.site, "in a DataLoader worker") for r in ranks for w in busy]
@@ -216,7 +204,7 @@ def _stalled(late: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
                 "find what blocks the data set's read; DataLoader(timeout=...) turns it "
                 "into an error"
             )
-        places += [(r.rank, site, "is here" if label == "last seen here" else label) for r in ranks]
+        places += [(r.rank, site, label) for r in ranks]
         stacks += [
             wording.stack(f"{name}, {thread.name}", thread.site) for thread in rank.stacks.threads
         ]
@@ -234,7 +222,7 @@ def _stalled(late: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
         if rank.stacks.handling is not None:
             evidence.append(f"{name} is handling {wording.exception(rank.stacks.handling)}")
     where = wording.place(places[0][1])
-    return error(
+    return new_finding(
         "rank-stalled",
         f"{name_ranks(numbers)} {wording.verb(numbers, 'is', 'are')} late, at {where}; "
         + _waiting(waiters, seconds),
@@ -263,7 +251,7 @@ def _unseen(job: Job, waiters: list[Wait], seconds: float) -> Finding:
     unknown -= {wait.rank.rank for wait in waiters}
     starting = sorted(unknown & set(job.starting))
     if starting:
-        return error(
+        return new_finding(
             "rank-missing",
             f"{name_ranks(starting)} did not reach init_process_group yet; "
             f"{_waiting(waiters, seconds)}",
@@ -273,7 +261,7 @@ def _unseen(job: Job, waiters: list[Wait], seconds: float) -> Finding:
             [],
             "find what holds up its start",
         )
-    return error(
+    return new_finding(
         "rank-stalled",
         f"{_waiting(waiters, seconds)}, for a rank that the guard cannot see",
         [],
@@ -293,20 +281,14 @@ def _transport(waiters: list[Wait], seconds: float) -> Finding:
     earlier = 0 if call.signature.op == view.NEW_GROUP else call.position - 1
     if earlier:
         note = f"{earlier} calls on this group succeeded before, so the set-up works"
-        fix = (
-            "look for a failed link, switch or GPU (`dmesg`, Xid errors), or a kernel "
-            "that never ends"
-        )
+        fix = advice.LATER_CALL
     elif call.channel.backend == "gloo":
         note = "this is the group's first call"
         fix = "set GLOO_SOCKET_IFNAME to an interface that all hosts reach, and check the firewall"
     else:
         note = "this is the group's first call, so the transport has never worked"
-        fix = (
-            "try NCCL_P2P_DISABLE=1, and if that helps turn off ACS/IOMMU; between hosts set "
-            "NCCL_SOCKET_IFNAME to an interface that all reach; NCCL_DEBUG=INFO shows its choices"
-        )
-    return error(
+        fix = advice.FIRST_CALL
+    return new_finding(
         "transport-stalled",
         f"every member made the same call, yet {_waiting(waiters, seconds)}",
         [],

@@ -1,4 +1,4 @@
-"""Disagreements that come of one side doing fewer steps or backward passes."""
+"""Explains disagreements that come of one side doing fewer steps or backward passes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import itertools
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis.disagreements import Side
 from ddpguard._diagnose.analysis.sides import activity, finding_about
-from ddpguard._model import view
+from ddpguard._model import advice, view
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Call, Rank
@@ -19,7 +19,7 @@ FIX = (
 
 
 def loop_ended(sides: list[Side]) -> Finding | None:
-    """A framework has said that its loop is over on one side, and on that side only."""
+    """Find a side on which a framework has said that its loop is over, unlike on the other."""
     for short, long in itertools.permutations((sides[0], sides[-1])):
         ended, other = (side.entries[0][0].status.loop_end for side in (short, long))
         is_in_step = long.call.epoch == short.call.epoch and long.call.step >= short.call.step
@@ -66,7 +66,7 @@ def skipped_backward(sides: list[Side]) -> Finding | None:
                 f"then {activity(side)} while {activity(other)}",
                 sides,
                 ["DDP averages gradients inside backward, so it is a collective like any other"],
-                "call backward on every rank; where a batch is of no use, multiply its loss by 0",
+                advice.ALWAYS_BACKWARD,
                 side,
             )
             finding.culprit_ranks = side.ranks
@@ -75,7 +75,7 @@ def skipped_backward(sides: list[Side]) -> Finding | None:
 
 
 def _comes_after(call: Call, backward: Call) -> bool:
-    """In the source, judged in the innermost function that both are in."""
+    """Return whether `call` follows `backward` in the innermost function that both are in."""
     ours = {(frame.file, frame.function): frame.line for frame in wording.user_frames(call.site)}
     for frame in wording.user_frames(backward.site):
         line = ours.get((frame.file, frame.function))
@@ -85,7 +85,7 @@ def _comes_after(call: Call, backward: Call) -> bool:
 
 
 def left_loop(rank: Rank, call: Call | None, still_looping: Call) -> str:
-    """The loop that `still_looping` is in, if `rank` was in it until its previous call."""
+    """Name the loop that `still_looping` is in, if `rank` was in it until its previous call."""
     key, position = still_looping.channel.key, still_looping.position
     earlier = [c for c in rank.calls if c.channel.key == key and c.position < position]
     if not earlier or earlier[-1].epoch != still_looping.epoch:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from ddpguard._linux import processes
 from ddpguard._model import view
-from ddpguard._model.finding import ERROR, LATENESS_CODES, Finding
+from ddpguard._model.codes import LATENESS_CODES
+from ddpguard._model.finding import ERROR, Finding
 from ddpguard._model.ranks import name_ranks
 from ddpguard._record import events, folders
 from ddpguard._report.build import attempts, pictures, run, stacks

@@ -7,7 +7,8 @@ from typing import Sequence
 
 from ddpguard._diagnose import engine, wording
 from ddpguard._diagnose.analysis import endings
-from ddpguard._model.finding import ERROR, LATENESS_CODES, PROVEN, Finding
+from ddpguard._model.codes import LATENESS_CODES
+from ddpguard._model.finding import ERROR, PROVEN, Finding
 from ddpguard._record import events, folders
 from ddpguard._report.build import attempts, unchecked
 from ddpguard._report.build.attempts import UNREACHABLE, Attempt

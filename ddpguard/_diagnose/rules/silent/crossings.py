@@ -1,4 +1,4 @@
-"""Reductions that look alike, and that the ranks make in different orders."""
+"""Finds reductions that look alike, and that the ranks make in different orders."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Hashable, Iterator, Sequence
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import disagreements
 from ddpguard._diagnose.rules.silent import replicas
-from ddpguard._diagnose.verdict import error
+from ddpguard._diagnose.verdict import new_finding
 from ddpguard._model import view
 from ddpguard._model.facts import CallSite
 from ddpguard._model.finding import Finding
+from ddpguard._model.majority import minority
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Call, Job
 
@@ -20,21 +21,21 @@ _LONGEST_RUN, _DEEPEST_CALLER, _MOST_TRIES = 16, 4, 64
 
 
 def _purpose(site: CallSite, depth: int) -> Hashable:
-    """By text, since two branches may hold the same statements in another order."""
+    """Identify a call by its source text, since two branches may hold the same statements."""
     frames = wording.user_frames(site)[: depth + 1]
     lines = tuple(frame.text or (frame.file, frame.line) for frame in frames)
     return site.module, site.role and site.role.name, lines
 
 
 def _are_one_sequence(calls: Sequence[Call]) -> bool:
-    """Calls from two branches, or two steps, may rightly stand in for one another."""
+    """Return whether the calls share a branch and a step. Others may rightly swap places."""
     if any(call.flags & (view.HANDLING | view.SIDE_THREAD) for call in calls):
         return False
     return len({(call.step, frozenset(wording.conditions(call.site))) for call in calls}) == 1
 
 
 def _is_crossed(ours: Sequence[Call], theirs: Sequence[Call]) -> int | None:
-    """The depth of caller at which the two are the same calls, in another order."""
+    """Return the depth of caller at which the two are the same calls, in another order."""
     if not (_are_one_sequence(ours) and _are_one_sequence(theirs)):
         return None
     for depth in range(_DEEPEST_CALLER):
@@ -79,7 +80,7 @@ def findings(job: Job) -> Iterator[Finding]:
 
 
 def _follows_agreement(job: Job, key: str, position: int) -> bool:
-    """After one extra call, all later ones look crossed; that is another fault."""
+    """Return whether the ranks agreed just before. After an extra call, all look crossed."""
     before = [call for _, call in disagreements.by_position(job).get((key, position - 1), ())]
     if len(before) < 2 or before[0].signature.op not in _WITHOUT_A_ROOT:
         return position == 1 or len(before) > 1
@@ -100,11 +101,11 @@ def _finding(calls: dict[int, Call], depth: int, length: int) -> Finding:
         return f"`{what or call.signature.op}` ({wording.place(call.site, caller)})"
 
     step = wording.step_of(odd)
-    return error(
+    return new_finding(
         "collective-crossed",
         f"{name(odd)} on {name_ranks(sides[0])} was paired with {name(usual)} on "
         f"{name_ranks(sides[-1])}{step and f' at {step}'}",
-        replicas.minority(sides),
+        minority(sides),
         wording.locate_all((n, calls[n].site, wording.doing(calls[n])) for s in sides for n in s),
         [
             f"the ranks make the same {length} calls in different orders; the backend pairs calls "
