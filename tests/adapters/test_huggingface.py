@@ -2,8 +2,12 @@ import shutil
 import sys
 
 import pytest
+from support.jobs import PROGRAMS
+from support.versions import needs_package
 
-pytest.importorskip("accelerate")
+HERE = PROGRAMS / "adapters"
+
+pytestmark = needs_package("accelerate")
 
 
 def test_accelerate_results_are_those_without_the_guard(example, tmp_path):
@@ -24,39 +28,32 @@ def test_accelerates_classic_faults(example, bug, mentions):
     example("accelerate").run(f"--bug={bug}").verdict("collective-mismatch", None, *mentions)
 
 
-WORK = """
-from accelerate import Accelerator, notebook_launcher
-from ddpguard.integrations.accelerate import install
-
-def work():
-    accelerator = Accelerator(cpu=True)
-    install()
-    if accelerator.is_main_process:
-        accelerator.wait_for_everyone()  # here
-    accelerator.gather(torch.ones(1))
-"""
-
-
 def test_notebook_launcher(jobs):
-    source = WORK + "notebook_launcher(work, num_processes=2, use_port=os.environ['MASTER_PORT'])"
-    jobs.run(source, launcher="python", mode="bare").verdict(
-        "collective-mismatch", [0], "wait_for_everyone"
+    job = jobs.run(
+        HERE / "accelerate_waits.py",
+        launcher="python",
+        mode="bare",
+        env={"TEST_VARIANT": "notebook"},
     )
+    job.verdict("collective-mismatch", [0], "wait_for_everyone")
 
 
 def test_accelerate_launch(jobs):
-    script = jobs.write(WORK + "work()")
-    line = f'{sys.executable} -m accelerate.commands.launch --multi_gpu --num_processes=2 --main_process_port="$MASTER_PORT" {script}'
-    jobs.command(["sh", "-c", line], script=script).wait().verdict("collective-mismatch", [0])
+    script = jobs.write(HERE / "accelerate_waits.py")
+    launch = f"{sys.executable} -m accelerate.commands.launch --multi_gpu --num_processes=2"
+    line = f'{launch} --main_process_port="$MASTER_PORT" {script}'
+    jobs.command(["sh", "-c", line], {"TEST_VARIANT": "command"}, script).wait().verdict(
+        "collective-mismatch", [0]
+    )
 
 
+@needs_package("transformers")
 def test_the_trainers_results_are_those_without_the_guard(example):
-    pytest.importorskip("transformers")
     example("transformers").assert_results_are_unchanged()
 
 
+@needs_package("transformers")
 def test_evaluating_on_one_rank(example):
-    pytest.importorskip("transformers")
     example("transformers").run("--bug=evaluate").verdict(
         "collective-mismatch", [0], "trainer.evaluate", "step 4"
     )

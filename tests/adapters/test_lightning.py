@@ -1,54 +1,10 @@
 import pytest
+from support.jobs import PROGRAMS
+from support.versions import needs_package
 
-pytest.importorskip("lightning")
+HERE = PROGRAMS / "adapters"
 
-PROGRAM = """
-import {package} as L
-{guard}
-
-class Model(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
-
-    def forward(self, batch):
-        return self.net(batch).pow(2).mean()
-
-    def training_step(self, batch):
-        {fault}
-        return self(batch)
-
-    def validation_step(self, batch):
-        self.log("score", self(batch), sync_dist=True)
-
-    test_step = validation_step
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
-
-def trainer(epochs):
-    callbacks = [*guards, L.callbacks.EarlyStopping("score"), L.callbacks.ModelCheckpoint("saved", monitor="score", save_last=True)]
-    return L.Trainer(callbacks=callbacks, accelerator="cpu", devices=2, strategy="{strategy}", max_epochs=epochs, enable_progress_bar=False)
-
-if __name__ == "__main__":
-    torch.manual_seed(0)
-    data = torch.utils.data.DataLoader(torch.randn(32, 4), 4)
-    model, first = Model(), trainer(2)
-    first.fit(model, data, data)
-    first.validate(model, data)
-    first.test(model, data)
-    first.predict(model, data, return_predictions=False)
-    trainer(3).fit(model, data, data, ckpt_path="saved/last.ckpt")
-    assert b"DDPGuard" not in open("saved/last.ckpt", "rb").read()
-"""
-CALLBACK = "from ddpguard.integrations.lightning import DDPGuardCallback; guards = [DDPGuardCallback()] if __name__ == '__main__' else []"
-ONE_RANK_LOGS = (
-    "self.global_rank or self.global_step < 5 or self.log('extra', 1.0, sync_dist=True)  # here"
-)
-
-
-def program(package="lightning.pytorch", strategy="ddp", guard=CALLBACK, fault="pass"):
-    return PROGRAM.format(package=package, strategy=strategy, guard=guard, fault=fault)
+pytestmark = needs_package("lightning")
 
 
 def test_results_are_those_without_the_guard(example):
@@ -84,7 +40,12 @@ def test_classic_faults(example, bug, code, culprits, mentions, line):
 
 
 def test_all_stages_in_turn_and_a_resume(jobs):
-    jobs.run(program(), launcher="python", mode="bare").assert_healthy()
+    jobs.run(
+        HERE / "lightning_stages.py",
+        launcher="python",
+        mode="bare",
+        env={"TEST_VARIANT": "healthy"},
+    ).assert_healthy()
 
 
 def test_one_device(example):
@@ -93,11 +54,12 @@ def test_one_device(example):
 
 
 def test_spawn_with_the_other_package_and_the_trainers_logger(jobs):
-    source = program("pytorch_lightning", "ddp_spawn", fault=ONE_RANK_LOGS)
-    source = source.replace(
-        "self.log('extra', 1.0, sync_dist=True)", "self.trainer.save_checkpoint('x')"
+    job = jobs.run(
+        HERE / "lightning_stages.py",
+        launcher="python",
+        mode="bare",
+        env={"TEST_VARIANT": "spawns_and_saves"},
     )
-    job = jobs.run(source, launcher="python", mode="bare")
     job.verdict("collective-mismatch", None, "save_checkpoint", "training_step", "step 6 (epoch 1)")
     assert (
         "ddpguard/collective-mismatch"
@@ -106,30 +68,17 @@ def test_spawn_with_the_other_package_and_the_trainers_logger(jobs):
 
 
 def test_run_adds_the_same_context_under_torchrun(jobs):
-    job = jobs.run(program(guard="guards = []", fault=ONE_RANK_LOGS), launcher="run")
+    job = jobs.run(HERE / "lightning_stages.py", launcher="run", env={"TEST_VARIANT": "logs"})
     job.verdict("collective-mismatch", None, "self.log('extra', sync_dist=True)", "epoch 1")
 
 
 def test_fabric(jobs):
-    jobs.run(
-        """
-        import ddpguard, lightning
-        ddpguard.install()
-        fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
-        fabric.launch()
-        model = fabric.setup(nn.Linear(4, 1))
-        for i in range(5):
-            fabric.backward(model(torch.ones(4)).sum())
-            if fabric.is_global_zero and i == 2:
-                fabric.save("saved", {"model": model})  # here
-        """,
-        launcher="python",
-        mode="bare",
-    ).verdict("collective-mismatch", [0], "fabric.save")
+    job = jobs.run(HERE / "fabric_saves.py", launcher="python", mode="bare")
+    job.verdict("collective-mismatch", [0], "fabric.save")
 
 
 def test_a_rank_of_lightnings_own_launcher_that_raises_before_set_up(jobs):
-    source = "assert os.environ.get('LOCAL_RANK') != '1', 'no data'  # here\n" + program(
-        guard="guards = []"
+    job = jobs.run(
+        HERE / "lightning_stages.py", launcher="python", env={"TEST_VARIANT": "raises_first"}
     )
-    jobs.run(source, launcher="python").verdict("rank-raised", [1], "no data")
+    job.verdict("rank-raised", [1], "no data")

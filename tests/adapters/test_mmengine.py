@@ -1,6 +1,6 @@
-import pytest
+from support.versions import needs_package
 
-pytest.importorskip("mmengine")
+pytestmark = needs_package("mmengine")
 
 
 def test_results_are_those_without_the_guard(example):

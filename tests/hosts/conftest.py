@@ -52,18 +52,24 @@ class Hosts:
     def heal(self, number):
         ip("-n", self._switch, "link", "set", f"port{number}", "master", "switch")
 
-    def _launch(self, number, source, command, env, shared):
+    def _launch(self, number, program, command, env, shared):
         folder = self.folder / ("shared" if shared else f"node{number}")
         folder.mkdir(exist_ok=True)
         jobs = Jobs(folder)
         self._jobs.append(jobs)
-        script = folder / "train.py" if (folder / "train.py").exists() else jobs.write(source)
+        script = folder / "train.py"
+        if program and not script.exists():
+            jobs.write(program)
+        if program:
+            command = [*command, script]
         enter = ["ip", "netns", "exec", self._names[number], "unshare", "--uts", "sh", "-c"]
         enter += [f'echo node{number} >/proc/sys/kernel/hostname && exec "$@"', "sh"]
         place = {"MASTER_ADDR": "10.77.0.1", "MASTER_PORT": 29500, "GLOO_SOCKET_IFNAME": "eth0"}
-        return jobs.command([*enter, *command, script], {**place, **env}, script)
+        return jobs.command([*enter, *command], {**place, **env}, script)
 
-    def start(self, source, layout=(2, 1), how="run", flags=(), env=None, shared=False, restarts=0):
+    def start(
+        self, program, layout=(2, 1), how="run", flags=(), env=None, shared=False, restarts=0
+    ):
         """`how` is run, api, torchrun, or srun for one `ddpguard run` on each rank."""
         started, first = [], 0
         guard = [] if how == "api" else [*DDPGUARD, "run", *flags, "--"]
@@ -73,14 +79,15 @@ class Hosts:
             if how == "srun":
                 commands = [([sys.executable], rank) for rank in ranks]
             elif how == "torchrun":
-                options = f"--nnodes={len(layout)} --nproc_per_node={count} --node_rank={number} --max_restarts={restarts}"
+                options = f"--nnodes={len(layout)} --nproc_per_node={count} --node_rank={number}"
+                options += f" --max_restarts={restarts}"
                 options += " --master_addr=10.77.0.1 --master_port=29500"
                 commands = [([sys.executable, "-m", "torch.distributed.run", *options.split()], {})]
             else:
                 commands = [([sys.executable, SUPPORT / "launcher.py", json.dumps(ranks)], {})]
             for command, place in commands:
                 variables = {"TEST_MODE": how, **place, **(env or {})}
-                started.append(self._launch(number, source, [*guard, *command], variables, shared))
+                started.append(self._launch(number, program, [*guard, *command], variables, shared))
         return started
 
     def doctor(self, number, count):
@@ -90,7 +97,7 @@ class Hosts:
             "CUDA_VISIBLE_DEVICES": "",
             "NCCL_SOCKET_IFNAME": "eth0",
         }
-        return self._launch(number, "", ["sh", "-c", f"{' '.join(DDPGUARD)} doctor"], place, False)
+        return self._launch(number, None, [*DDPGUARD, "doctor"], place, False)
 
     def run(self, *arguments, **options):
         return [job.wait() for job in self.start(*arguments, **options)]

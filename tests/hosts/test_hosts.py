@@ -4,24 +4,9 @@ import re
 import time
 
 import pytest
-from support.jobs import wait_until
+from support.jobs import PROGRAMS, wait_until
 
-MISMATCH = """
-rank = start()
-for i in range(20):
-    dist.all_reduce(torch.ones(1))
-    if rank == 2 and i == 9:
-        dist.barrier()  # here
-"""
-STEADY = """
-rank = start()
-dist.barrier()
-say("running")
-wait_for_file("go")
-dist.all_reduce(torch.ones(1))  # here
-wait_for_file("end")
-dist.barrier()
-"""
+HERE = PROGRAMS / "hosts"
 
 
 def headlines(jobs):
@@ -47,14 +32,14 @@ def sign_in(hosts, jobs):
 
 @pytest.mark.parametrize("how", ["torchrun", "api"])
 def test_every_host_prints_the_same_verdict_and_stops(hosts, how):
-    jobs = hosts.run(MISMATCH, how=how)
+    jobs = hosts.run(HERE / "extra_barrier.py", how=how)
     assert_same_verdict(jobs, "collective-mismatch", [2], "rank 2 on node1")
     merged = hosts.merged_report()
     assert ([f.code for f in merged.findings], len(merged.ranks)) == (["collective-mismatch"], 3)
 
 
 def test_one_supervisor_for_each_task_and_a_shared_folder(hosts):
-    jobs = hosts.run(MISMATCH, how="srun", shared=True)
+    jobs = hosts.run(HERE / "extra_barrier.py", how="srun", shared=True)
     assert sum(job.output.count("error[collective-mismatch]") for job in jobs) == 2  # once a host
     assert all(job.status for job in jobs)
     assert [rank.host for rank in jobs[0].report().ranks] == ["node0", "node0", "node1"]
@@ -62,37 +47,18 @@ def test_one_supervisor_for_each_task_and_a_shared_folder(hosts):
 
 @pytest.mark.parametrize("how", ["torchrun", "api"])
 def test_a_healthy_job_is_quiet(hosts, how):
-    source = "rank = start(); [step(*built) for built in [build()] for _ in range(50)]; dist.barrier(); time.sleep(2 * (rank == 2))"
-    for job in hosts.run(source, how=how):
+    for job in hosts.run(HERE / "healthy.py", how=how):
         job.assert_healthy()
 
 
-@pytest.mark.parametrize(
-    ("fault", "code"),
-    [
-        ("if rank == 1: os.kill(os.getpid(), signal.SIGKILL)", "rank-died"),
-        ("if rank == 1: raise KeyError('x')", "rank-raised"),
-        ("if rank == 1: dist.recv(torch.ones(1), 2)", "deadlock"),
-    ],
-)
-def test_a_fault_on_a_host_that_has_only_that_rank(hosts, fault, code):
-    jobs = hosts.run(f"rank = start(); dist.barrier()\n{fault}\ndist.barrier()", (1, 1, 1))
+@pytest.mark.parametrize("code", ["rank-died", "rank-raised", "deadlock"])
+def test_a_fault_on_a_host_that_has_only_that_rank(hosts, code):
+    jobs = hosts.run(HERE / "rank_1_fails.py", (1, 1, 1), env={"TEST_VARIANT": code})
     assert_same_verdict(jobs, code, [1], "node1")
 
 
 def test_a_host_whose_monitor_is_slow_to_start_still_hears_the_verdict(hosts):
-    source = """
-        from ddpguard._linux import own_processes
-        if os.environ["RANK"] == "2":
-            may_go = f"lambda: os.path.exists({os.path.abspath('go')!r})"
-            pause = f"import time; [time.sleep(0.02) for _ in iter({may_go}, True)];"
-            own_processes._PROGRAM = pause + own_processes._PROGRAM
-        rank = start()
-        dist.barrier()
-        assert rank != 1, "no data"
-        dist.barrier()
-        """
-    jobs = hosts.start(source)
+    jobs = hosts.start(HERE / "slow_monitor.py")
     jobs[0].wait_for("found [rank-raised]")
     time.sleep(3)  # a stop that did not wait would have ended the store by now
     hosts.signal("go")
@@ -100,16 +66,7 @@ def test_a_host_whose_monitor_is_slow_to_start_still_hears_the_verdict(hosts):
 
 
 def test_a_host_that_came_long_before_the_store_still_hears_the_verdict(hosts):
-    source = """
-        if os.environ["RANK"] == "0":
-            wait_for_file("go")
-        say("arrived")
-        rank = start()
-        dist.barrier()
-        assert rank, "no data"
-        dist.barrier()
-        """
-    jobs = hosts.start(source, (1, 1), "api", env={"LOCAL_WORLD_SIZE": 1})
+    jobs = hosts.start(HERE / "late_store.py", (1, 1), "api", env={"LOCAL_WORLD_SIZE": 1})
     jobs[1].wait_for("arrived")
     time.sleep(9)  # by now its monitor tries the store only every 8 s
     hosts.signal("go")
@@ -117,36 +74,26 @@ def test_a_host_that_came_long_before_the_store_still_hears_the_verdict(hosts):
 
 
 def test_the_stores_own_rank_raises(hosts):
-    jobs = hosts.run(
-        "rank = start(); dist.barrier()\nassert rank, 'no data'\ndist.barrier()", (1, 1), "api"
-    )
+    jobs = hosts.run(HERE / "rank_0_raises.py", (1, 1), "api")
     assert_same_verdict(jobs, "rank-raised", [0], "no data")
 
 
 def test_the_stores_own_rank_leaves_early(hosts):
-    source = (
-        "rank = start(); dist.barrier()\nif rank == 0: sys.exit(0)\ntime.sleep(4); dist.barrier()"
-    )
-    hosts.run(source, (1, 1), "api")[1].verdict("rank-exited", [0])
+    hosts.run(HERE / "rank_0_exits.py", (1, 1), "api")[1].verdict("rank-exited", [0])
 
 
 def test_a_late_ranks_stack_reaches_the_other_host(hosts):
-    source = "rank = start(); dist.barrier()\nif rank == 1: time.sleep(999)  # here\ndist.barrier()"
-    assert_same_verdict(hosts.run(source, (1, 1), flags=["--timeout=4"]), "rank-stalled", [1])
+    assert_same_verdict(
+        hosts.run(HERE / "rank_1_sleeps.py", (1, 1), flags=["--timeout=4"]), "rank-stalled", [1]
+    )
 
 
 def test_a_silent_mismatch_in_a_job_in_full_flow(hosts):
-    source = """
-        rank = start()
-        for i in range(10**9):
-            dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if (rank, i) == (2, 300) else dist.ReduceOp.SUM)  # here
-            time.sleep(0.002)
-        """
-    assert_same_verdict(hosts.run(source), "collective-mismatch", [2], "MAX")
+    assert_same_verdict(hosts.run(HERE / "ops_differ_once.py"), "collective-mismatch", [2], "MAX")
 
 
 def test_a_partition_that_heals_is_a_warning(hosts):
-    jobs = hosts.start(STEADY, (1, 1))
+    jobs = hosts.start(HERE / "steady.py", (1, 1))
     sign_in(hosts, jobs)
     hosts.cut(1), hosts.signal("go")
     for job in jobs:
@@ -159,7 +106,7 @@ def test_a_partition_that_heals_is_a_warning(hosts):
 
 
 def test_a_partition_that_lasts_stops_both_sides_at_the_timeout(hosts):
-    jobs = hosts.start(STEADY, (1, 1), flags=["--timeout=6"])
+    jobs = hosts.start(HERE / "steady.py", (1, 1), flags=["--timeout=6"])
     sign_in(hosts, jobs)
     hosts.cut(1), hosts.signal("go")
     jobs[0].wait().verdict("node-unreachable", None)
@@ -167,41 +114,21 @@ def test_a_partition_that_lasts_stops_both_sides_at_the_timeout(hosts):
 
 
 def test_the_stores_host_is_lost(hosts):
-    jobs = hosts.start(STEADY, (1, 1))
+    jobs = hosts.start(HERE / "steady.py", (1, 1))
     sign_in(hosts, jobs)
     jobs[0].kill(), hosts.signal("go")
     jobs[1].wait().verdict("node-unreachable", [0], "is gone")
 
 
 def test_an_elastic_restart_starts_afresh_and_leaves_no_old_keys(hosts):
-    source = """
-        from pathlib import Path
-        rank, attempt = int(os.environ["RANK"]), os.environ["TORCHELASTIC_RESTART_COUNT"]
-        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), 2, False, wait_for_workers=False)
-        start(store=dist.PrefixStore(attempt, store), rank=rank, world_size=2)
-        dist.barrier()
-        if attempt == "0" and rank == 1:
-            dist.broadcast(torch.ones(1), 0)
-        while attempt == "1" and not any('"joined"' in f.read_text() for f in Path().glob("ddpguard-runs/*/attempt-2/events.jsonl")):
-            time.sleep(0.02)
-        dist.barrier()
-        if hasattr(store, "list_keys") and rank == 0:
-            say(f"jobs in the store: {len({key.split('/')[1] for key in store.list_keys() if key.startswith('ddpguard/')} - {'lead'})}")
-        dist.barrier()
-        """
-    jobs = hosts.run(source, (1, 1), "torchrun", restarts=1)
+    jobs = hosts.run(HERE / "elastic_restart.py", (1, 1), "torchrun", restarts=1)
     assert [job.status for job in jobs] == [0, 0]
     assert [finding.code for finding in hosts.merged_report().findings] == ["collective-mismatch"]
     assert re.findall(r"jobs in the store: (\d+)", jobs[0].output) in (["1"], [])
 
 
 def test_a_file_rendezvous_borrows_the_store_of_torchruns_agent(hosts):
-    source = f"""
-        place = dict(rank=int(os.environ["RANK"]), world_size=2)
-        rank = start(init_method="file://{hosts.folder}/store", **place)
-        dist.broadcast(torch.ones(1), 0) if rank else dist.barrier()  # here
-        """
-    for job in hosts.run(source, (1, 1), "torchrun"):
+    for job in hosts.run(HERE / "file_rendezvous.py", (1, 1), "torchrun"):
         job.verdict("collective-mismatch")
 
 
@@ -212,24 +139,7 @@ def test_the_doctor_checks_across_hosts(hosts):
 
 
 def test_silent_failures_are_found_across_hosts(hosts):
-    jobs = hosts.run(
-        """
-        rank = start()
-        model, optimizer = build()
-        loss, accuracy = torch.zeros(1), torch.zeros(1)
-        torch.manual_seed(0)
-        for number in range(40):
-            optimizer.param_groups[0]["lr"] = 0.1 if rank == 2 and number > 10 else 0.01
-            step(model, optimizer)
-            if rank == 2:
-                dist.all_reduce(accuracy)
-                dist.all_reduce(loss)
-            else:
-                dist.all_reduce(loss)
-                dist.all_reduce(accuracy)
-        dist.destroy_process_group()
-        """
-    )
+    jobs = hosts.run(HERE / "three_silent_failures.py")
     expected = {"replicas-diverged": [2], "duplicate-data": [0, 1, 2], "collective-crossed": [2]}
     for job in jobs:
         assert {f.code: f.culprit_ranks for f in job.report().findings} == expected

@@ -1,9 +1,9 @@
 import sys
 from pathlib import Path
 
-import pytest
 from support.jobs import DDPGUARD
 from support.ports import free_port
+from support.versions import needs_package
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -20,8 +20,8 @@ def torchrun(jobs, name, *arguments, flags=()):
     return jobs.command(command, script=EXAMPLES / name).wait()
 
 
+@needs_package("sklearn")
 def test_the_demo(jobs):
-    pytest.importorskip("sklearn")
     torchrun(jobs, "digits.py", "--bug").verdict("collective-mismatch", [0], "`if rank == 0`")
     assert "epoch 4" in torchrun(jobs, "digits.py").assert_healthy().output
 

@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.jobs import PROGRAMS
+
+HERE = PROGRAMS / "packaging"
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.packaging
@@ -41,12 +44,6 @@ def test_an_installed_copy(jobs, tmp_path, source):
     }
     assert {path.relative_to(target) for path in target.rglob("*.py")} == sources
 
-    job = jobs.run(
-        """
-        say(sys.modules["ddpguard"].__file__)
-        dist.barrier() if start() else dist.broadcast(torch.ones(1), 1)  # here
-        """,
-        env={"PYTHONPATH": f"{target}:{ROOT / 'tests'}"},
-    )
+    job = jobs.run(HERE / "names_its_copy.py", env={"PYTHONPATH": f"{target}:{ROOT / 'tests'}"})
     job.verdict("collective-mismatch")
     assert f"{target}/ddpguard/__init__.py" in job.output

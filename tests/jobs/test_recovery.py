@@ -50,6 +50,5 @@ def test_a_shrunk_group_is_healthy(jobs):
 
 @needs_torch(2, 10)
 def test_a_shrunk_group_is_still_guarded(jobs):
-    jobs.run(HERE / "shrinks.py", 3, env={"TEST_VARIANT": "then_mismatch"}).verdict(
-        "collective-mismatch"
-    )
+    job = jobs.run(HERE / "shrinks.py", 3, env={"TEST_VARIANT": "then_mismatch"})
+    job.verdict("collective-mismatch")

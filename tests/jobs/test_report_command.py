@@ -1,4 +1,4 @@
-"""`ddpguard report`, and bad input to any command."""
+"""`ddpguard report` on the records of a real job."""
 
 import json
 import random
@@ -6,20 +6,18 @@ import shutil
 import sys
 
 import pytest
-from support.jobs import DDPGUARD, Jobs
+from support.jobs import DDPGUARD, PROGRAMS
 
 from ddpguard._cli.main import main
 from ddpguard._record import layout
 
+HERE = PROGRAMS / "basic"
+
 
 @pytest.fixture(scope="module")
-def recorded(tmp_path_factory):
-    jobs = Jobs(tmp_path_factory.mktemp("recorded"))
-    try:
-        jobs.run("dist.barrier() if start() else dist.broadcast(torch.ones(1), 1)", 4)
-    finally:
-        jobs.close()
-    return jobs.folder / "ddpguard-runs"
+def recorded(module_jobs):
+    module_jobs.run(HERE / "mismatch.py", 4)
+    return module_jobs.folder / "ddpguard-runs"
 
 
 @pytest.fixture
@@ -87,27 +85,3 @@ def test_a_newer_format_asks_for_an_upgrade(attempt, capsys):
     (attempt / "attempt.json").write_text('{"format": 99, "run": "x"}')
     assert main(["report", str(attempt)]) == 2
     assert "upgrade" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("arguments", "status", "message"),
-    [
-        ("report", 2, "no ddpguard-runs folder"),
-        ("report nowhere", 2, "nowhere does not exist"),
-        ("report .", 2, "not a ddpguard run folder"),
-        ("run", 2, "no command given"),
-        ("run -- no-such-command", 127, "no-such-command was not found"),
-        ("run --timeout soon -- true", 2, "--timeout='soon': expected a time"),
-        ("run --ignore dedlock -- true", 2, "did you mean deadlock"),
-        ("run --timout=3 -- true", 2, "--timout"),
-    ],
-)
-def test_bad_input_gets_one_clear_line(jobs, arguments, status, message):
-    job = jobs.command([*DDPGUARD, *arguments.split()]).wait()
-    assert (job.status, job.output.count("\n")) == (status, 1)
-    assert message in job.output
-
-
-def test_a_wrong_variable_is_named(jobs):
-    job = jobs.command([*DDPGUARD, "run", "--", "true"], {"DDPGUARD_STRICT": "maybe"}).wait()
-    assert (job.status, job.output) == (2, "ddpguard: DDPGUARD_STRICT='maybe': expected 1 or 0\n")

@@ -3,7 +3,9 @@
 import re
 import stat
 
-from support.jobs import DDPGUARD
+from support.jobs import DDPGUARD, PROGRAMS
+
+HERE = PROGRAMS / "reports"
 
 
 def the_page(job):
@@ -15,18 +17,7 @@ def the_page(job):
 
 
 def test_a_job_is_watched_until_it_fails_and_leaves_its_page(jobs):
-    job = jobs.start(
-        """
-        import ddpguard
-        if start():
-            with ddpguard.section("validation"):
-                say("busy")
-                wait_for_file("go")
-            dist.barrier()
-        else:
-            dist.broadcast(torch.ones(1), 1)
-        """
-    ).wait_for("busy")
+    job = jobs.start(HERE / "busy_then_mismatch.py").wait_for("busy")
     watcher = jobs.command([*DDPGUARD, "status", "--watch", "--stacks"])
     watcher.wait_for("broadcast(float32[1], root 1)").wait_for('wait_for_file("go")')
     assert re.search(r"^1 .* validation ", watcher.output, re.MULTILINE)
@@ -38,12 +29,12 @@ def test_a_job_is_watched_until_it_fails_and_leaves_its_page(jobs):
 
 
 def test_with_the_library_alone_the_monitor_leaves_the_page(jobs):
-    job = jobs.run("1 / 0 if start() else dist.barrier()", mode="api")
+    job = jobs.run(HERE / "rank_1_raises.py", mode="api")
     job.verdict("rank-raised", [1])
     assert "<h1>rank 1 raised ZeroDivisionError" in the_page(job)
 
 
 def test_a_job_that_is_ended_with_no_verdict_leaves_one_too(jobs):
-    job = jobs.start('start(); dist.barrier(); say("up"); wait_for_file("never")').wait_for("up", 2)
+    job = jobs.start(HERE / "never_ends.py").wait_for("up", 2)
     job.process.terminate()
     assert "<h1>No findings" in the_page(job.wait())

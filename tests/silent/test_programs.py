@@ -1,13 +1,13 @@
 """The checks of silent failures, on real training in real processes."""
 
 import ast
-from pathlib import Path
 
 import pytest
+from support.jobs import PROGRAMS
 
 from ddpguard._cli import report
 
-HERE = Path(__file__).parent
+HERE = PROGRAMS / "silent"
 
 
 def run_programs(jobs, file, half):
@@ -17,11 +17,8 @@ def run_programs(jobs, file, half):
     ]
     programs = [f for f in functions if [a.arg for a in f.args.args] == ["rank"]][half::2]
     names = [program.name for program in programs]
-    job = jobs.run(
-        f"from support.programs import run_all  # build(\nrun_all({str(HERE / file)!r}, {names})",
-        3,
-        "bare",
-    )
+    env = {"TEST_MODULE": HERE / file, "TEST_FUNCTIONS": " ".join(names)}
+    job = jobs.run(HERE / "in_turn.py", 3, "bare", env=env)
     assert job.status == 0 and "turned itself off" not in job.output
     reports = [report.build([str(jobs.folder / name)]) for name in names]
     # A report also diagnoses by itself, but each warning must have been given live, and once.

@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.jobs import DDPGUARD
+from support.jobs import DDPGUARD, PROGRAMS
 from support.ports import free_port
 from support.versions import TORCH
+
+HERE = PROGRAMS / "devices"
 
 pytestmark = pytest.mark.standin
 EXAMPLES = Path(__file__).parents[2] / "examples" / "reports"
@@ -61,41 +63,16 @@ def test_the_too_few_gpus_example(jobs, gpus):
 
 @pytest.mark.parametrize("mode", ["run", "api"])
 def test_another_library_starts_the_driver(jobs, gpus, mode):
-    jobs.run(
-        """
-        import ctypes
-
-        def work(rank):
-            start("nccl", rank=0, world_size=1)
-            dist.barrier()
-
-        ctypes.CDLL("libcuda.so.1").cuInit(0)
-        torch.multiprocessing.start_processes(work, start_method="fork")  # here
-        """,
-        mode=mode,
-        launcher="python",
-        env=gpus(1),
-    ).verdict("cuda-before-fork", [0])
+    job = jobs.run(HERE / "driver_before_fork.py", mode=mode, launcher="python", env=gpus(1))
+    job.verdict("cuda-before-fork", [0])
 
 
 def test_correct_uses_stay_quiet(jobs, gpus):
-    job = jobs.run(
-        """
-        import subprocess
-        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["RANK"]  # after the import, before any use
-        start("nccl")
-        torch.cuda.set_device(0)
-        say(torch.cuda.get_device_name(0))
-        list(torch.utils.data.DataLoader(range(4), num_workers=1))  # it forks after CUDA
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # for a child
-        subprocess.run(["true"])
-        """,
-        env=gpus(2),
-    )
+    job = jobs.run(HERE / "correct_uses.py", env=gpus(2))
     assert (job.status, job.report().findings) == (0, [])
     assert "Fake GPU 0" in job.output and "Fake GPU 1" in job.output
 
 
 def test_a_gpu_that_is_nearly_full(jobs, gpus):
-    source = "torch.cuda.set_device(0)  # here\nstart('nccl')"
-    jobs.run(source, 1, env=gpus(1, FAKE_USED_GIB=78)).warning("device-memory-low", [0], "78.0 GiB")
+    job = jobs.run(HERE / "chooses_gpu_0.py", 1, env=gpus(1, FAKE_USED_GIB=78))
+    job.warning("device-memory-low", [0], "78.0 GiB")

@@ -50,7 +50,8 @@ class Job:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": free_port(),
             "OMP_NUM_THREADS": 1,
-            "RES_OPTIONS": "attempts:0",  # torch looks up each client's name, which can take seconds
+            # torch looks up each client's name, which can take seconds.
+            "RES_OPTIONS": "attempts:0",
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
             "PYTHONPATH": os.pathsep.join(
@@ -61,6 +62,7 @@ class Job:
             **(env or {}),
         }
         environment = {name: str(value) for name, value in environment.items() if value is not None}
+        self._variant = environment.get("TEST_VARIANT")
         with open(self._log, "wb") as log:
             options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, **popen}
             self.process = subprocess.Popen(
@@ -145,7 +147,9 @@ class Job:
         told = " ".join([finding.summary, *finding.evidence, finding.fix])
         assert [word for word in mentions if word not in told] == []
         lines = self.script.read_text().splitlines() if self.script else []
-        marked = {number for number, line in enumerate(lines, 1) if "# here" in line}
+        # `# here` marks a line for all variants of a program, and `# here: name` for one.
+        marks = [re.search(r"# here(?:: ([\w-]+))?", line) for line in lines]
+        marked = {n for n, mark in enumerate(marks, 1) if mark and mark[1] in (None, self._variant)}
         cited = (
             {at.line for at in finding.locations if Path(at.file).name == self.script.name}
             if marked

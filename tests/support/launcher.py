@@ -8,6 +8,7 @@ import contextlib
 import gc
 import json
 import os
+import re
 import runpy
 import sys
 
@@ -17,7 +18,7 @@ import torch  # noqa: E402
 
 environments, script = json.loads(sys.argv[1]), sys.argv[2]
 with open(script) as file, contextlib.suppress(ImportError):
-    if "build(" in file.read().rpartition("# test\n")[2]:
+    if re.search(r"\bbuild\(|torch\._dynamo", file.read()):
         import torch._dynamo  # noqa: F401 - optimizers import it, which takes a second
 
 gc.freeze()

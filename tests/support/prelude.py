@@ -1,4 +1,4 @@
-"""What every test script starts with."""
+"""Helpers for the programs in tests/programs."""
 
 import atexit
 import hashlib

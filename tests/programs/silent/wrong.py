@@ -57,7 +57,9 @@ def bypass(rank):
 
 
 def rate_on_one_rank(rank):
-    """replicas-diverged | 1 | between steps 16 and 32 | lr is 0.002 on rank 1, 0.01 on ranks 0, 2"""
+    """replicas-diverged | 1 | between steps 16 and 32
+    | lr is 0.002 on rank 1, 0.01 on ranks 0, 2
+    """
     model, optimizer = build()
     for number in range(50):
         if (rank, number) == (1, 20):

@@ -3,6 +3,7 @@
 They share their processes, since starting those takes far longer than training.
 """
 
+import contextlib
 import gc
 import os
 import runpy
@@ -12,6 +13,9 @@ import torch
 import torch.distributed as dist
 
 import ddpguard
+
+with contextlib.suppress(ImportError):
+    import torch._dynamo  # naming it here makes the launcher import it once for all ranks
 
 
 def run_all(module, names):
@@ -26,3 +30,6 @@ def run_all(module, names):
         dist.destroy_process_group()
         del kept
         gc.collect()
+
+
+run_all(os.environ["TEST_MODULE"], os.environ["TEST_FUNCTIONS"].split())

@@ -1,0 +1,14 @@
+"""Rank 1 is absent from a call until NCCL's watchdog aborts."""
+
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+from support.nccl import ones, start_nccl
+
+rank = start_nccl(timeout=timedelta(seconds=20))
+if rank == 1:
+    time.sleep(999)  # here
+total = ones()
+dist.all_reduce(total)
+total.item()

@@ -1,0 +1,16 @@
+"""Trains around its wrapper, averages its weights once, and reports the guard's sample."""
+
+import torch
+import torch.distributed as dist
+from support.prelude import build, result, start, step
+
+from ddpguard._capture.training import state
+
+start()
+model, optimizer = build()
+for number in range(160):
+    step(model.module, optimizer)
+    for parameter in model.parameters() if number == 150 else ():
+        dist.all_reduce(parameter.data.div_(2))
+(followed,) = state.current().models.values()
+result(torch.tensor(next(s.total for s in followed.weights()[0].samples if s.alone == 151)))
