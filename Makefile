@@ -1,12 +1,16 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
+OLDEST_PYTHON ?= python3.8
+OLDEST_VENV ?= .venv-torch-1.12.1
 BIN = $(VENV)/bin
 DEMO = $(BIN)/ddpguard run -- $(BIN)/torchrun --standalone --local_addr=127.0.0.1 --nproc_per_node=3 examples/digits.py
 # Jobs start hundreds of processes, and PYTHONDONTWRITEBYTECODE would make each compile the package.
 COMPILE = -m compileall -q ddpguard integrations tests/support
+PYTEST = -m pytest -q -n 2 --dist worksteal
 
-.PHONY: setup demo test lint docs test-gpu test-standin test-matrix bench soak
+.PHONY: setup setup-oldest demo check lint test test-slow test-oldest test-gpu test-standin
+.PHONY: test-matrix docs bench soak
 
 setup: $(VENV)/.installed
 
@@ -24,14 +28,37 @@ demo: setup
 	@echo; echo "=== Fixed ==="
 	$(DEMO)
 
-test: setup
-	$(BIN)/python $(COMPILE)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not standin'
+# The linters, and the tests that start no job.
+check: lint
+	$(BIN)/python $(PYTEST) -m 'not job and not slow'
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# All tests but those marked `slow`.
+test: setup
+	$(BIN)/python $(COMPILE)
+	$(BIN)/python $(PYTEST) -m 'not slow and not standin'
+
+test-slow: setup
+	$(BIN)/python $(COMPILE)
+	$(BIN)/python $(PYTEST) -m 'slow and not standin'
+
+setup-oldest: $(OLDEST_VENV)/.installed
+
+$(OLDEST_VENV)/.installed: pyproject.toml
+	$(OLDEST_PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/pip install --quiet --upgrade pip
+	$(OLDEST_VENV)/bin/pip install --quiet torch==1.12.1 'numpy<2' pytest pytest-xdist --editable .
+	touch $@
+
+# The tests of `make test` on Python 3.8 with torch 1.12.1. Those that need a framework skip.
+test-oldest: setup-oldest
+	$(OLDEST_VENV)/bin/python $(COMPILE)
+	$(OLDEST_VENV)/bin/python $(PYTEST) -m 'not slow and not standin and not packaging'
 
 docs: setup
 	$(BIN)/python -m ddpguard._explain.manual > docs/codes.md
@@ -55,7 +82,7 @@ test-matrix:
 	  $$venv/bin/pip install --quiet --upgrade pip; \
 	  $$venv/bin/pip install --quiet torch==$${pair#*/} 'numpy<2' pytest pytest-xdist --editable .; \
 	  $$venv/bin/python $(COMPILE); \
-	  $$venv/bin/python -m pytest -q -n 2 --dist worksteal -m 'not standin and not packaging'; \
+	  $$venv/bin/python $(PYTEST) -m 'not standin and not packaging'; \
 	done
 
 bench: setup
