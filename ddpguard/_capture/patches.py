@@ -41,6 +41,8 @@ PATCHES = (
     Patch("sys", "exit", before(exits.before_exit)),
     Patch("_sitebuiltins:Quitter", "__call__", before(exits.before_builtin_exit)),
     Patch("os", "_exit", exits.wrap_hard_exit),
+    Patch("os", "execv", exits.wrap_exec),
+    Patch("os", "execve", exits.wrap_exec),
     Patch("traceback", "print_exc", before(exits.before_print_exc)),
     Patch("argparse:ArgumentParser", "parse_known_args", after(local_rank.after_parsing)),
     # Groups

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import time
 
 from ddpguard._linux import processes
@@ -28,6 +29,7 @@ class Relay:
         self._notes: list[events.Event] = []
         self._said: set[tuple[str, str]] = set()
         self._failed: set[str] = set()
+        self._first_ends: dict[str, int | None] = {}  # the wait status of an attempt's first end
         self._has_faulted = False
         self._helpers: set[str] = set()
         self._printed: set[str] = set()  # of the tasks on one host, the first prints for all
@@ -44,6 +46,11 @@ class Relay:
         """
         own = [attempt for attempt in self._readers if attempt not in self._helpers]
         return bool(own) and own[-1] in self._failed
+
+    @property
+    def was_terminated(self) -> bool:
+        """Return whether the last attempt began to end by a SIGTERM that was not the guard's."""
+        return any(self._first_ends.get(last) == signal.SIGTERM for last in self.attempts[-1:])
 
     def monitors_have_ended(self) -> bool:
         return not any(map(monitor_launch.is_running, self._readers))
@@ -96,6 +103,10 @@ class Relay:
             self._helpers.add(attempt)
         if event.kind == events.FINDING and finding is not None and finding.severity == ERROR:
             self._failed.add(attempt)
+            if finding.code != "rank-died":
+                self._first_ends[attempt] = None
+        if event.kind in (events.ENDED, events.STOPPING):
+            self._first_ends.setdefault(attempt, event.wait_status)
         if event.kind == events.UNSUPERVISED or attempt not in self._printed:
             self._printed.discard(attempt)
         elif event.kind == events.NOTE:
@@ -125,6 +136,8 @@ class Relay:
             last = [self._last_verdict]
         for finding, report in last:
             self._log.finding(finding, report)
+        if last and not has_failed:
+            self._log.message("note", "the command went on after this, and ended with status 0")
         # The verdict never waits for the page.
         for attempt in printed:
             if monitor_launch.was_killed(attempt):

@@ -116,7 +116,7 @@ def _supervise(
     _clean_up(relay, is_interrupted or (has_failed and may_stop), is_interrupted)
     _reap(child)
     relay.poll()
-    if status == 0 and relay.has_failed:
+    if status == 0 and relay.has_failed and not relay.was_terminated:  # as a server's parent does
         status = 1
     relay.finish(has_failed=status != 0)
     return status

@@ -31,6 +31,9 @@ _SECRET_NAME = re.compile(
     r"|(?:api|access|auth|refresh|bearer|hf|hub|github|session)_?token"
     r"|(?:api|access|auth|secret|private|account|app|client|license|subscription|encryption"
     r"|signing|ssh|wandb|openai|anthropic|comet|hf|aws|azure|kaggle)_?key|api_?keys)$"
+    # As in HF_TOKEN_READ, but not in api_key_file.
+    r"|(?:^|_)(?:api_?key|(?:hf|api|access|auth)_token|password)_"
+    r"(?!(?:file|path|dir|name|env|var|id|url|type|len|length|count|size|required|set)s?$)[a-z]+$"
 )
 # Before `token`, these words mean a piece of text.
 _OF_A_MODEL = re.compile(
@@ -64,7 +67,7 @@ _PIECE_OF_TEXT = re.compile(
 )
 _CODE = re.compile(r"[A-Za-z_][\w.]*[(\[]|(?:self|args|cfg|config|opts?|os|settings)\.|[(\[{]")
 _RANDOM = re.compile(r"(?=\D*\d)(?=[^A-Za-z]*[A-Za-z])[\w+/=-]{16,}")
-_LONG_KEY = re.compile(r"(?=\D*\d)(?:local-)?[A-Za-z0-9]{32,}")
+_LONG_KEY = re.compile(r"(?=\D*\d)(?:local-)?[A-Za-z0-9]{24,}")
 _PROSE = re.compile(r"[A-Za-z][a-z]{0,14},? [a-z\d]")
 _STRING_OR_COMMENT = re.compile(r"""#.*|"(?:\\.?|[^"\\])*"?|'(?:\\.?|[^'\\])*'?""")
 
@@ -84,7 +87,7 @@ def _kind_of(name: str) -> _Kind | None:
         return _Kind.SECRET
     if words.rpartition("_")[2] == "token" and not _OF_A_MODEL.search(words):
         return _Kind.TOKEN
-    return _Kind.KEY if words in ("key", "login") else None
+    return _Kind.KEY if words in ("key", "login") or name.endswith("_KEY") else None
 
 
 def _is_secret(kind: _Kind, value: str) -> bool:
@@ -170,6 +173,22 @@ def _by_name(text: str, is_source: bool) -> Iterator[_Span]:
             yield start, position
 
 
+# A string that looks random, and is no other keyword's value, a little after a secret's name.
+_RANDOM_STRING = re.compile(
+    r"""(?:(?<=default=)|(?<!=))(["'])(?=[\w+=-]{0,99}\d)(?=[\w+=-]{0,99}[a-z])(?=[\w+=-]{0,99}[A-Z])"""
+    r"""([\w+=-]{8,100})\1(?!:)"""
+)
+_NAME = re.compile(r"[\w-]+")
+
+
+def _after_a_name(text: str) -> Iterator[_Span]:
+    for string in _RANDOM_STRING.finditer(text):
+        names = _NAME.findall(text, max(0, string.start() - _LOOKAHEAD // 2), string.start())
+        is_named = any(name in ("Bearer", "login") for name in names)
+        if is_named or {_Kind.SECRET, _Kind.TOKEN} & set(map(_kind_of, names)):
+            yield string.span(2)
+
+
 # Secrets that are known by their form. Each pattern comes with a word that it needs, since
 # looking for that is far quicker. Its group `secret`, or else all of it, is masked.
 
@@ -209,11 +228,13 @@ _FORMS = (
         "Basic ",
         r"\bBasic (?![A-Z]?[a-z]+(?:[A-Z][a-z]{2,})*(?:\dd)?\b)(?P<secret>[A-Za-z0-9+/]{8,}=*)",
     ),
+    ("API key", r"API key(?: provided| is)?:? (?=[A-Za-z_-]{0,99}\d)(?P<secret>[\w-]{8,})"),
+    ("-u", r"""(?<![\w-])(?:-u|--user)["', ]{1,4}[A-Za-z][\w.@-]{0,99}:(?P<secret>[^\s"'\\]+)"""),
     ("://", r"""://(?P<secret>[^\s"'`<>/]+)@"""),
     # A password may hold a slash, and may have lost its @ to a cut.
     (
         "://",
-        r"""://(?P<secret>[\w.%+-]{1,100}:(?![\d{$%]\w{0,20}\}?/|/)[^\s"'`<>@]{1,200})@""",
+        r"""://(?P<secret>[\w.%+-]{0,100}:(?![\d{$%]\w{0,20}\}?/|/)[^\s"'`<>@]{1,200})@""",
     ),
     (
         "://",
@@ -237,7 +258,7 @@ def _spans(text: str, is_source: bool) -> list[_Span]:
     """Return where the secrets are, in order, with overlapping spans joined."""
     if not _ANY_HINT.search(text):
         return []
-    found = list(_by_name(text, is_source)) if _HINT.search(text) else []
+    found = [*_by_name(text, is_source), *_after_a_name(text)]
     for word, form in _FORMS:
         if word in text:
             found += [match.span(match.lastgroup or 0) for match in re.finditer(form, text)]
@@ -281,7 +302,7 @@ _SIDE = re.compile(
 
 
 def _tag(secret: str) -> str:
-    """Give 16 bits of a hash: enough to tell two secrets apart, too few to recover one.
+    """Return 16 bits of a hash: enough to tell two secrets apart, too few to recover one.
 
     Ranks share no private key, so with a full digest anyone could confirm a guess, and a CRC gives
     a short secret away outright. It has no salt, so that seeing one secret under several names, or
@@ -302,7 +323,7 @@ def is_secret_value(path: str, text: str) -> bool:
 
 
 def mask_comparably(text: str, is_secret: bool = False) -> str:
-    """Mask all of `text`, or the secrets in it, and adds a tag that differs where they do."""
+    """Mask all of `text`, or the secrets in it, and add a tag that differs where they do."""
     spans = [(0, len(text))] if is_secret else _spans(text, False)
     hidden = "\0".join(text[start:end] for start, end in spans)
     return f"{_without(text, spans)} {_tag(hidden)}" if spans else text

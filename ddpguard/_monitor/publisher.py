@@ -111,6 +111,7 @@ class Publisher:
         if not suspicion.is_printed and key not in self._suspected:
             self._suspected.add(key)
             suspicion.is_printed = True
+            self._lasting.append(suspicion)
             self._emit(suspicion.finding)
 
     def _warn_of_lateness(self, finding: Finding, now: float) -> None:

@@ -15,7 +15,7 @@ ROOTS = [
     *(kind for module in (facts, training) for kind in vars(module).values()),
     view.Death,
     events.Event,
-    folders.Attempt,
+    folders.AttemptDescription,
     registry.Entry,
     stack_files.PublishedStack,
     supervision.Supervisor,

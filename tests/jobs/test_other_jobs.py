@@ -51,3 +51,8 @@ def test_one_container_for_each_rank(jobs):
 def test_a_fault_is_found_across_containers(jobs):
     for job in in_containers(jobs, "then_mismatch"):
         job.verdict("collective-mismatch")
+
+
+def test_a_parent_that_ends_its_ranks_keeps_its_status(jobs):
+    job = jobs.run(HERE / "ends_its_ranks.py", launcher="python")
+    assert job.status == 0 and "served" in job.output

@@ -52,3 +52,8 @@ def test_a_shrunk_group_is_healthy(jobs):
 def test_a_shrunk_group_is_still_guarded(jobs):
     job = jobs.run(HERE / "shrinks.py", 3, env={"TEST_VARIANT": "then_mismatch"})
     job.verdict("collective-mismatch")
+
+
+def test_a_restart_by_exec(jobs):
+    job = jobs.run(HERE / "restarts_by_exec.py")
+    assert (job.status, len(job.results)) == (0, 2) and "error[" not in job.output

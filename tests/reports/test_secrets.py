@@ -98,7 +98,7 @@ def test_claims_without_masks_are_compared_as_ever():
     [
         facts.Section(URL),
         facts.Thread(URL, facts.CallSite()),
-        facts.CallSite(module=URL, role=facts.Role(URL, URL, URL)),
+        facts.CallSite(module=URL, role=facts.FrameworkLabel(URL, URL, URL)),
         facts.Status(
             off=URL, loop_end=facts.LoopEnd(URL, URL), rosters=[facts.NameSet(URL, (URL,))]
         ),
@@ -127,6 +127,8 @@ def test_source_is_masked_before_it_is_cut_also_behind_a_trace(tmp_path):
 
 @pytest.mark.parametrize("address", ["node", "node:23456", f"node:23456?sig={SECRET}"])
 def test_a_rendezvous_address_loses_its_password(address):
+    import torch  # noqa: F401 - `describe` asks it for its version
+
     values = launcher.describe({"init_method": f"tcp://me:{SECRET}@{address}"}).values
     assert values["host"] == "node" and SECRET not in repr(values)
 

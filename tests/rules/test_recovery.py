@@ -172,3 +172,29 @@ def test_a_rule_that_raises_turns_off_that_rule_alone(monkeypatch, broken):
     faults, job = [], view.Job([first.receives(1), second.receives(0)])
     (verdict,) = engine.diagnose(job, lambda name, _: faults.append(name))
     assert verdict.finding.code == "deadlock" and set(faults) <= {broken}
+
+
+def test_a_survivor_that_is_still_busy_may_yet_fail_the_call():
+    first, second, third = world(3)
+    ranks = [first, second.waits(ago=10), third.dies("SIGKILL", 10)]
+    assert found(ranks) == [("warning", "rank-died", [2])]
+    first.waits(ago=5)
+    assert found(ranks) == [("error", "rank-died", [2])]
+
+
+def test_the_users_timeout_ends_retries_and_lingering():
+    first, second = world(2)
+    for ago in range(10, 0, -1):
+        first.fails(ago=ago)
+    assert verdicts([first, second.dies("SIGKILL", 11)], timeout=3)[0].stops
+    ranks = [rank.raises(ago=10) for rank in world(2)]
+    for rank in ranks:
+        rank.process, rank.status.exit, rank.death = view.RUNNING, None, None
+    assert verdicts(ranks, timeout=3)[0].stops and not verdicts(ranks)[0].stops
+
+
+@pytest.mark.parametrize(("killed_ago", "is_blamed"), [(8, False), (2, True)])
+def test_a_worker_that_was_ended_earlier_needs_nobody(killed_ago, is_blamed):
+    first, second = world(2)
+    ranks = [first.exits(ago=4), second.waits(ago=10).dies("SIGTERM", killed_ago)]
+    assert any(culprits == [0] for _, _, culprits in found(ranks)) == is_blamed

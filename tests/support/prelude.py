@@ -44,12 +44,17 @@ def step(model, optimizer):
     return loss.detach()
 
 
+def training_state():
+    from ddpguard._capture.core.state import guard
+    from ddpguard._capture.training.state import TrainingState
+
+    return guard.attempt.part(TrainingState)
+
+
 def settle_in(model, optimizer):
     """Take 30 steps, after which the guard samples as seldom as it does after 1,030."""
-    from ddpguard._capture.training import state
-
     for number in range(30):
-        for each in state.current().models.values() if number == 20 else ():
+        for each in training_state().models.values() if number == 20 else ():
             each.reductions = each.ddp_state.reductions = 1020
         step(model, optimizer)
 

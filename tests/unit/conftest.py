@@ -1,6 +1,7 @@
 import pytest
 
 from ddpguard._capture.core.recorder import Recorder
+from ddpguard._capture.core.status import RankStatus
 from ddpguard._model import facts
 from ddpguard._record.writer import RecordWriter
 
@@ -9,5 +10,5 @@ from ddpguard._record.writer import RecordWriter
 def recorder(tmp_path):
     identity = facts.Identity(0, 2)
     writer = RecordWriter(str(tmp_path), identity)
-    yield Recorder(writer, identity, str(tmp_path))
+    yield Recorder(writer, identity, RankStatus(facts.Status()))
     writer.close()

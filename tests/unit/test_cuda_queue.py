@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.comms import completion
+from ddpguard._capture.comms.queues import Queues
 from ddpguard._capture.core.recorder import encode
 from ddpguard._model import facts, view
 
@@ -30,18 +30,18 @@ def events(monkeypatch):
 
 @pytest.fixture
 def issue(recorder):
-    stream = recorder.stream(facts.Channel("0|0-1|nccl", "0", "0-1", "nccl", True))
+    cursor = recorder.cursor(facts.Channel("0|0-1|nccl", "0", "0-1", "nccl", True))
 
     def make():
-        ticket = recorder.begin(stream, encode(view.Signature("all_reduce")), 0)
-        ticket.device = 0
-        return ticket
+        handle = recorder.begin(cursor, encode(view.Signature("all_reduce")), 0)
+        handle.device = 0
+        return handle
 
     return make
 
 
 def test_calls_complete_in_order_and_their_events_are_used_again(events, issue):
-    queues, first, second = completion.Queues(), issue(), issue()
+    queues, first, second = Queues(), issue(), issue()
     queues.follow([first]), queues.follow([second])
     events[0].is_done = True
     queues.poll()
@@ -51,7 +51,7 @@ def test_calls_complete_in_order_and_their_events_are_used_again(events, issue):
 
 
 def test_a_message_is_not_waiting_until_its_stream_has_got_to_it(events, issue):
-    queues, send = completion.Queues(), issue()
+    queues, send = Queues(), issue()
     queues.follow([send], started=queues.event(0))
     states = []
     for event in [None, *events]:

@@ -1,22 +1,22 @@
 """The names on which the members of a group agree."""
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.comms import group_names
+from ddpguard._capture.comms.groups import Groups
 
 
 class Group:
     def __init__(self, name, ranks):
-        self.described = name, ranks, "nccl"
+        self.described = torch_compat.GroupInfo(name, ranks, "nccl")
 
     def rank(self):
         return 0
 
 
 def names_on_a_rank(*groups):
-    group_names.start_over()
+    known = Groups()
     for group in groups:
-        group_names.note_derived(group)
-    return [group_names.name_of(group, *group.described[:2], 0, 4) for group in groups]
+        known.name_derived(group)
+    return [known.name_of(group, group.described, 0, 4) for group in groups]
 
 
 def test_split_groups_are_named_by_members_and_order_and_not_by_torchs_hash(monkeypatch):

@@ -23,11 +23,11 @@ def reader(recorder, tmp_path):
 
 
 def test_a_shallow_read_has_every_unfinished_call_also_once_the_ring_has_wrapped(recorder, reader):
-    stream = recorder.stream(facts.Channel("0|0-1|gloo", "0", "0-1", "gloo", False))
+    cursor = recorder.cursor(facts.Channel("0|0-1|gloo", "0", "0-1", "gloo", False))
     rng, total, call = random.Random(0), layout.SLOTS + 500, encode(view.Signature("barrier"))
     states = rng.choices((view.DONE, view.OPEN, *UNFINISHED), (200, 1, 1, 1, 1), k=total)
     for state in states:
-        recorder.begin(stream, call, 0).mark(state)
+        recorder.begin(cursor, call, 0).mark(state)
     kept = list(enumerate(states, 1))[1 - layout.SLOTS :]
     expected = [(index, state) for index, state in kept if state in UNFINISHED or index > total - 4]
     assert [(call.index, call.state) for call in reader.read(0.0, 4).calls] == expected

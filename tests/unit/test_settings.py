@@ -44,4 +44,4 @@ def test_ranges_of_ranks_parse_to_themselves():
         chosen = rng.sample(range(40), rng.randrange(1, 30))
         for order in (chosen, sorted(chosen)):
             assert list(ranks.parse_ranges(ranks.format_ranges(order))) == order
-    assert chosen.name_ranks([5, 0, 1, 2]) == "chosen 0-2, 5"
+    assert ranks.name_ranks([5, 0, 1, 2]) == "ranks 0-2, 5"

@@ -35,7 +35,9 @@ def test_users_text_stays_text():
 def test_the_typed_error_is_still_torchs_and_crosses_processes():
     error = in_place_of(ValueError("no RANK"), FINDING)
     assert isinstance(error, ValueError) and isinstance(error, FindingError)
-    assert "no RANK" in str(error)
+    assert str(error).startswith("no RANK\n") and error.args == ("no RANK",)
+    suspected = Finding("rank-died", "warning", "proven", "out of memory", [1])
+    assert str(in_place_of(ValueError("no RANK"), suspected)) == "no RANK"
     assert pickle.loads(pickle.dumps(error)).finding == FINDING
 
 

@@ -9,7 +9,7 @@ import torch
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core.failsafe import Check
-from ddpguard._capture.core.state import guard
+from ddpguard._capture.core.state import Attempt, guard
 from ddpguard._capture.training import fingerprints, nesting, optimizers, unowned
 from ddpguard._capture.training.device_reads import DeviceReads
 from ddpguard._capture.training.history import History, is_due
@@ -101,7 +101,7 @@ def test_a_fault_in_a_late_reading_turns_off_only_its_own_check(monkeypatch):
     cuda = SimpleNamespace(Event=lambda: event, current_stream=lambda _: None)
     monkeypatch.setattr(torch_compat, "torch", lambda: SimpleNamespace(cuda=cuda))
     monkeypatch.setattr(guard, "on", True)
-    monkeypatch.setattr(guard, "status", Status())
+    monkeypatch.setattr(guard, "attempt", Attempt(Status()))
     reads, faulty, sound, seen = DeviceReads(), Check("one"), Check("another"), []
     reads.under(faulty).when_reached(0, lambda: math.sqrt(-1))
     reads.under(sound).when_reached(0, lambda: seen.append(1))
@@ -155,7 +155,7 @@ def test_on_a_gpu_the_wait_is_read_from_events_once_they_are_complete(monkeypatc
             recorder.spans += [(event, event)] * 2
         stopwatch.after_reduction(step, step, 0)
     reads.poll()
-    assert stopwatch.paces == ()
+    assert stopwatch.timings == ()
     done.append(True)
     reads.poll()
-    assert [(pace.step, pace.waited) for pace in stopwatch.paces] == [(32, 0.04)]
+    assert [(pace.step, pace.waited) for pace in stopwatch.timings] == [(32, 0.04)]

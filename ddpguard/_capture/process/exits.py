@@ -149,3 +149,17 @@ def wrap_hard_exit(original: Function) -> Function:
         return original(1 if _finish() else status)
 
     return hard_exit
+
+
+def wrap_exec(original: Function) -> Function:
+    """Mark the attempt as closed, since the new program keeps this pid and has its own record."""
+
+    def replace_program(*args: Any, **kwargs: Any) -> Any:
+        phase = guard.status.phase
+        ESSENTIAL(guard.update)(phase=facts.CLOSED)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            ESSENTIAL(guard.update)(phase=phase)
+
+    return replace_program

@@ -64,7 +64,7 @@ class Samplers:
         self.open = [*others, new][-_MOST_OPEN:]
 
     def start_over(self) -> None:
-        """Forget earlier epochs, since a new model may rightly see the same order again."""
+        """Forget earlier epochs, whose order a new or reloaded model may rightly see again."""
         self._fed = []
 
     def after_backward(self) -> None:

@@ -166,6 +166,7 @@ class TrainingState:
 
     def note_load(self, load: Load) -> None:
         self._loads = (*self._loads, load)[-_LOADS_KEPT:]
+        self.samplers.start_over()
         self.note_change(False)
 
     def finish(self, is_clean: bool) -> None:

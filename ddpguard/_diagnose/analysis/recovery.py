@@ -212,6 +212,17 @@ def _is_restarting(rank: Rank) -> bool:
     return rank.process == view.RUNNING and (_has_set_up_again(rank) or is_handling)
 
 
+def _waited_by_all(waits: Waits, wait: Wait, lost: Sequence[Rank]) -> float:
+    """Return how long all living members have been in the call. The last to come may fail it."""
+    if wait.call.channel.queued and not _may_abort(wait):
+        return wait.seconds
+    absent = (waits.job.by_rank.get(number) for number in wait.collective.absent)
+    busy = (r for r in absent if r and r not in lost and r.rank not in waits.by_rank)
+    if any(rank.process == view.RUNNING and not endings.has_left(rank) for rank in busy):
+        return 0.0
+    return min(other.seconds for other in [wait, *waits.all] if other.collective is wait.collective)
+
+
 def _has_stuck_call(waits: Waits, lost: Sequence[Rank]) -> bool:
     waiting = [wait for wait in hurt(waits, lost, True) if wait.call.state != view.FAILED]
     if not waiting:
@@ -226,7 +237,7 @@ def _has_stuck_call(waits: Waits, lost: Sequence[Rank]) -> bool:
         if wait.rank.identity.host in doomed_hosts and wait.seconds >= 0.3:
             return True
         patience = RECOVERY_TAKES if is_recovering or _may_abort(wait) else usual
-        is_overdue = min(wait.seconds, wait.rank.since(since)) >= patience
+        is_overdue = min(_waited_by_all(waits, wait, lost), wait.rank.since(since)) >= patience
         if is_overdue and not _times_out_soon(wait.seconds, wait.call):
             return True
     return False
@@ -239,6 +250,7 @@ def is_stuck(waits: Waits, lost: Sequence[Rank]) -> bool:
     job = waits.job
     may_come = set(job.starting) & set(wording.numbers(lost))  # the lost one was only a helper
     since = min(map(_lost_at, lost), default=0.0)
+    limit = job.settings.timeout or float("inf")
     for rank in job.by_rank.values():
         if rank.process == view.GONE:
             continue
@@ -247,9 +259,11 @@ def is_stuck(waits: Waits, lost: Sequence[Rank]) -> bool:
         is_waiting = is_setting_up and asked and not asked.failure and rank.since(asked.at) >= 1
         if is_waiting and not _setup_times_out_soon(rank):
             return True
-        if status.uncaught and status.exit is None and rank.since(status.uncaught.at) >= _LINGERING:
+        lingered = rank.since(status.uncaught.at) if status.uncaught and not status.exit else 0.0
+        if lingered >= min(_LINGERING, limit):
             return True
         failed_at = [call.at for call in rank.calls if call.state == view.FAILED]
-        if len(failed_at) >= _RETRIES_IN_VAIN and max(failed_at) - since >= RECOVERY_TAKES:
+        retried = max(failed_at) - since if len(failed_at) >= _RETRIES_IN_VAIN else 0.0
+        if retried >= min(RECOVERY_TAKES, limit):
             return True
     return False

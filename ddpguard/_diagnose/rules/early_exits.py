@@ -36,6 +36,15 @@ def _counts(wait: Wait) -> bool:
     return wait.call.state != view.QUEUED or wait.rank.heartbeat - wait.call.at >= _SETTLING
 
 
+def _outlived(leaver: Rank, waiters: list[Wait]) -> bool:
+    """Return whether all of the waiting ranks had been killed before this one left."""
+    ending = leaver.status.leaving or leaver.status.exit
+    return ending is not None and all(
+        endings.was_ended_on_purpose(wait.rank) and endings.died_at(wait.rank) < ending.at
+        for wait in waiters
+    )
+
+
 def verdicts(waits: Waits) -> Iterator[Verdict]:
     job = waits.job
     gone = {number: rank for number, rank in job.by_rank.items() if _left_in_good_order(rank)}
@@ -44,6 +53,7 @@ def verdicts(waits: Waits) -> Iterator[Verdict]:
     needy = filter(_counts, [*waits.failed, *waits.all])
     for collective, waiters in wording.grouped(needy, lambda wait: wait.collective).items():
         leavers = [gone[number] for number in collective.absent if number in gone]
+        leavers = [rank for rank in leavers if not _outlived(rank, waiters)]
         if not leavers or (collective.any_will_do and len(leavers) < len(collective.absent)):
             continue
         is_over = job.over or any(wait.rank.process == view.GONE for wait in waiters)

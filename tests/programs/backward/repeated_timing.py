@@ -4,14 +4,14 @@ from unittest.mock import ANY
 
 from support.prelude import build, latest_call_at, start, step
 
-from ddpguard._capture.comms import ddp
+from ddpguard._capture.core.ddp_state import DdpStates
 from ddpguard._capture.core.state import guard
 from ddpguard._model import view
 from ddpguard._record import layout
 
 rank = start()
 model, optimizer = build()
-recorder, (replica,) = guard.recorder, ddp.ddp_states.values()
+recorder, (replica,) = guard.recorder, guard.process.part(DdpStates).values()
 
 
 def step_with_a_tie():

@@ -3,9 +3,7 @@
 import time
 
 import torch
-from support.prelude import build, start, step
-
-from ddpguard._capture.training import state
+from support.prelude import build, start, step, training_state
 
 rank = start()
 model, optimizer = build()
@@ -17,6 +15,6 @@ def load(indices):
 
 for _ in torch.utils.data.DataLoader(range(1152), collate_fn=load):
     step(model, optimizer)
-pace = state.current().stopwatch.paces[-1]
+pace = training_state().stopwatch.timings[-1]
 assert (pace.reductions, pace.steps) == (1152, 128), pace
 assert pace.loading >= 0.004 * rank and pace.waited > 0, pace

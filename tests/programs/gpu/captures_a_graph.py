@@ -15,9 +15,10 @@ torch.cuda.synchronize()
 time.sleep(0.5)  # NCCL's own watchdog must be done with the earlier calls
 torch.cuda._sleep(2_000_000_000)
 if "ddpguard" in sys.modules:
-    sys.modules["ddpguard._capture.comms.completion"].queues.follow(
-        [sys.modules["ddpguard._capture.core.state"].guard.recorder.latest]
-    )
+    from ddpguard._capture.comms.queues import Queues
+    from ddpguard._capture.core.state import guard
+
+    guard.attempt.part(Queues).follow([guard.recorder.latest])
 with torch.cuda.stream(side):
     graph.capture_begin()
     total.add_(1)

@@ -2,9 +2,7 @@
 
 import torch
 import torch.distributed as dist
-from support.prelude import build, result, start, step
-
-from ddpguard._capture.training import state
+from support.prelude import build, result, start, step, training_state
 
 start()
 model, optimizer = build()
@@ -12,5 +10,5 @@ for number in range(160):
     step(model.module, optimizer)
     for parameter in model.parameters() if number == 150 else ():
         dist.all_reduce(parameter.data.div_(2))
-(followed,) = state.current().models.values()
+(followed,) = training_state().models.values()
 result(torch.tensor(next(s.total for s in followed.weights()[0].samples if s.alone == 151)))

@@ -2,15 +2,16 @@
 
 import torch
 import torch.distributed as dist
-from support.prelude import build, start, step
+from support.prelude import build, start, step, training_state
 
-from ddpguard._capture.training import state
+from ddpguard._capture.core.state import guard
+from ddpguard._capture.training.state import TrainingState
 
 rank = start()
 model, optimizer = build()
 if rank:
-    state.State._snapshot = None
+    TrainingState._snapshot = None
 for _ in range(4):
     step(model, optimizer)
-state.current().publish(at_once=True)
+training_state().publish(guard.recorder, at_once=True)
 dist.all_reduce(torch.ones(1 + rank))  # here
