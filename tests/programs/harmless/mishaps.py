@@ -11,12 +11,14 @@ import torch.distributed as dist
 from support.prelude import result, start, variant
 from torch import nn
 
+from ddpguard._linux import own_processes
+
 
 def kill_monitor():
     while True:  # it is the supervisor's child only once it has detached itself
         children = psutil.Process(os.getppid()).parent().children()
         for child in children:
-            if "_monitor" in str(child.as_dict(["cmdline"])):
+            if own_processes.MONITOR in (child.as_dict(["cmdline"])["cmdline"] or ()):
                 return child.kill()
         time.sleep(0.02)
 
