@@ -10,12 +10,14 @@ HERE = PROGRAMS / "adapters"
 pytestmark = needs_package("accelerate")
 
 
+@pytest.mark.slow
 def test_accelerate_results_are_those_without_the_guard(example, tmp_path):
     example("accelerate").assert_results_are_unchanged(
         between=lambda: shutil.rmtree(tmp_path / "checkpoints")
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bug", "mentions"),
     [
@@ -38,6 +40,7 @@ def test_notebook_launcher(jobs):
     job.verdict("collective-mismatch", [0], "wait_for_everyone")
 
 
+@pytest.mark.slow
 def test_accelerate_launch(jobs):
     script = jobs.write(HERE / "accelerate_waits.py")
     launch = f"{sys.executable} -m accelerate.commands.launch --multi_gpu --num_processes=2"
@@ -47,11 +50,13 @@ def test_accelerate_launch(jobs):
     )
 
 
+@pytest.mark.slow
 @needs_package("transformers")
 def test_the_trainers_results_are_those_without_the_guard(example):
     example("transformers").assert_results_are_unchanged()
 
 
+@pytest.mark.slow
 @needs_package("transformers")
 def test_evaluating_on_one_rank(example):
     example("transformers").run("--bug=evaluate").verdict(

@@ -7,10 +7,12 @@ HERE = PROGRAMS / "adapters"
 pytestmark = needs_package("lightning")
 
 
+@pytest.mark.slow
 def test_results_are_those_without_the_guard(example):
     example("lightning", torchrun=False).assert_results_are_unchanged("--strategy=ddp_fork")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bug", "code", "culprits", "mentions", "line"),
     [
@@ -39,6 +41,7 @@ def test_classic_faults(example, bug, code, culprits, mentions, line):
     assert any(line in location.source for location in finding.locations)
 
 
+@pytest.mark.slow
 def test_all_stages_in_turn_and_a_resume(jobs):
     jobs.run(
         HERE / "lightning_stages.py",
@@ -48,11 +51,13 @@ def test_all_stages_in_turn_and_a_resume(jobs):
     ).assert_healthy()
 
 
+@pytest.mark.slow
 def test_one_device(example):
     job = example("lightning", torchrun=False).run("--strategy=auto", "--devices=1")
     assert job.status == 0 and "epoch 1" in job.output and "ddpguard:" not in job.output
 
 
+@pytest.mark.slow
 def test_spawn_with_the_other_package_and_the_trainers_logger(jobs):
     job = jobs.run(
         HERE / "lightning_stages.py",
@@ -72,11 +77,13 @@ def test_run_adds_the_same_context_under_torchrun(jobs):
     job.verdict("collective-mismatch", None, "self.log('extra', sync_dist=True)", "epoch 1")
 
 
+@pytest.mark.slow
 def test_fabric(jobs):
     job = jobs.run(HERE / "fabric_saves.py", launcher="python", mode="bare")
     job.verdict("collective-mismatch", [0], "fabric.save")
 
 
+@pytest.mark.slow
 def test_a_rank_of_lightnings_own_launcher_that_raises_before_set_up(jobs):
     job = jobs.run(
         HERE / "lightning_stages.py", launcher="python", env={"TEST_VARIANT": "raises_first"}

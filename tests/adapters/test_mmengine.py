@@ -1,8 +1,10 @@
+import pytest
 from support.versions import needs_package
 
 pytestmark = needs_package("mmengine")
 
 
+@pytest.mark.slow
 def test_results_are_those_without_the_guard(example):
     example("mmengine").assert_results_are_unchanged()
 
@@ -17,6 +19,7 @@ def test_a_missing_loss_key_is_named(example):
     )
 
 
+@pytest.mark.slow
 def test_reduce_mean_under_a_branch_on_the_data(example):
     example("mmengine").run("--bug=reduce").verdict(
         "collective-mismatch", None, "`reduce_mean`", "no targets"

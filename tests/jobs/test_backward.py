@@ -1,5 +1,6 @@
 """Backward passes of many shapes are recorded, and left as they are."""
 
+import pytest
 from support.jobs import PROGRAMS
 
 HERE = PROGRAMS / "backward"
@@ -17,9 +18,11 @@ def test_a_timing_that_repeats_by_chance_only_delays_the_record(jobs):
     jobs.run(HERE / "repeated_timing.py").assert_healthy()
 
 
+@pytest.mark.slow
 def test_waits_and_loading_are_timed_late_in_a_job(jobs):
     jobs.run(HERE / "slow_loading_late.py").assert_healthy()
 
 
+@pytest.mark.slow
 def test_a_script_that_begins_to_accumulate_stays_quiet(jobs):
     jobs.run_healthy(HERE / "begins_to_accumulate.py")

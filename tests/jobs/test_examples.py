@@ -1,6 +1,7 @@
 import sys
 from pathlib import Path
 
+import pytest
 from support.jobs import DDPGUARD
 from support.ports import free_port
 from support.versions import needs_package
@@ -26,5 +27,6 @@ def test_the_demo(jobs):
     assert "epoch 4" in torchrun(jobs, "digits.py").assert_healthy().output
 
 
+@pytest.mark.slow
 def test_the_stalled_loader(jobs):
     torchrun(jobs, "reports/stalled_loader.py", flags=["--timeout=5"]).verdict("rank-stalled", [1])

@@ -28,6 +28,7 @@ def test_mishaps(jobs, expected, mishap):
     )
 
 
+@pytest.mark.slow
 def test_a_store_that_has_frozen(jobs, expected):
     """With a folder each, the ranks count as two hosts."""
     env = {"TEST_VARIANT": "store_freezes", "STORE_PORT": free_port()}
@@ -50,6 +51,7 @@ def small_disk(jobs):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mishap", ["full_from_the_start", "fills_up", "read_only"])
 def test_a_disk_that_is_full_or_read_only(jobs, expected, small_disk, mishap):
     assert_unharmed(
@@ -58,6 +60,7 @@ def test_a_disk_that_is_full_or_read_only(jobs, expected, small_disk, mishap):
     )
 
 
+@pytest.mark.slow
 def test_a_fault_at_any_point_of_any_hook(jobs):
     """Breaks the guard's functions one at a time, each in a process of its own."""
     job = jobs.run(HERE / "breaks_each_hook.py", launcher="python")

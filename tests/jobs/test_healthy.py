@@ -25,11 +25,13 @@ def test_a_second_group_after_the_first_and_a_backend_that_falls_back(jobs):
     assert [rank.collectives for rank in job.report().ranks] == [4, 4]
 
 
+@pytest.mark.slow
 @needs_torch(2, 6)
 def test_sharding_and_compiling(jobs):
     jobs.run_healthy(HERE / "shards_and_compiles.py")
 
 
+@pytest.mark.slow
 def test_the_record_is_bounded(jobs):
     job = jobs.run(HERE / "many_calls.py").assert_healthy()
     assert [rank.collectives for rank in job.report().ranks] == [9000, 9000]

@@ -25,6 +25,7 @@ def test_a_silent_mismatch_is_found_behind_many_later_calls(jobs):
     job.verdict("collective-mismatch", [0, 1], "int32", "cannot tell")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", ["collective-mismatch", "values-differ", "rank-died", "deadlock"])
 def test_a_fault_is_found_after_the_job_has_run_for_a_while(jobs, code):
     jobs.run(HERE / "late_fault.py", 3, env={"TEST_VARIANT": code}).verdict(code, [1])
@@ -47,6 +48,7 @@ def test_groups_with_different_members(jobs):
     jobs.run(HERE / "members_differ.py", 3).verdict("group-mismatch", [2])
 
 
+@pytest.mark.slow
 def test_a_deadlock_is_found_after_slow_steps(jobs):
     jobs.run(HERE / "deadlock_after_slow_steps.py").verdict("deadlock", [0, 1])
 

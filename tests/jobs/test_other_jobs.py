@@ -43,11 +43,13 @@ def in_containers(jobs, variant):
     return [job.wait() for job in started]
 
 
+@pytest.mark.slow
 def test_one_container_for_each_rank(jobs):
     for job in in_containers(jobs, "healthy"):
         assert len(job.assert_healthy().report().ranks) == 2
 
 
+@pytest.mark.slow
 def test_a_fault_is_found_across_containers(jobs):
     for job in in_containers(jobs, "then_mismatch"):
         job.verdict("collective-mismatch")

@@ -18,7 +18,7 @@ def call(*command, **options):
     subprocess.run(list(map(str, command)), check=True, timeout=300, **options)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy(jobs, tmp_path, source):
     copy, target = tmp_path / "source", tmp_path / "site-packages"
     for name in ("ddpguard", "integrations"):

@@ -46,6 +46,7 @@ def during_an_outage(jobs, disk, variant, is_from_the_start=False):
     return job.wait_for("trained", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_from_the_start", [False, True])
 def test_a_stalled_file_system_never_blocks_training(jobs, disk, is_from_the_start):
     job = during_an_outage(jobs, disk, "healthy", is_from_the_start)
@@ -53,6 +54,7 @@ def test_a_stalled_file_system_never_blocks_training(jobs, disk, is_from_the_sta
     assert (job.status, job.output.count("finished")) == (0, 2)
 
 
+@pytest.mark.slow
 def test_a_verdict_comes_while_the_file_system_stalls(jobs, disk):
     job = during_an_outage(jobs, disk, "then_mismatch").wait_for("[collective-mismatch]")
     assert run_quietly("fsfreeze", "--unfreeze", disk)
@@ -68,6 +70,7 @@ def test_a_record_that_is_cut_short_in_the_run_folder_cannot_crash_a_rank(jobs):
     job.wait().assert_healthy()
 
 
+@pytest.mark.slow
 def test_status_and_report_from_another_host(jobs):
     """That host has the run folder, but not the job's /tmp, name or pids."""
     elsewhere = ["unshare", "--uts", "--mount", "sh", "-c"]

@@ -78,7 +78,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["light", "dark"])
+@pytest.fixture(scope="module", params=["light", pytest.param("dark", marks=pytest.mark.slow)])
 def measured(request, folder):
     scheme = f"--blink-settings=preferredColorScheme={int(request.param == 'light')}"
     profile = f"--user-data-dir={folder / request.param}"

@@ -13,6 +13,7 @@ def codes(job):
     return sorted((finding.code, finding.culprit_ranks) for finding in job.report().findings)
 
 
+@pytest.mark.slow
 @needs_torch(2, 3)
 def test_under_compile_and_mixed_precision_only_the_real_fault_is_found(jobs):
     bare, job = (
@@ -27,6 +28,7 @@ def test_strict_stops_the_job(jobs):
     jobs.run(HERE / "same_data_for_ever.py", flags=["--strict"]).verdict("duplicate-data", [0, 1])
 
 
+@pytest.mark.slow
 @needs_package("lightning")
 def test_lightning_with_accumulation_and_bfloat16(jobs):
     job = jobs.run(HERE / "lightning_accumulates.py", launcher="python")
@@ -34,6 +36,7 @@ def test_lightning_with_accumulation_and_bfloat16(jobs):
     assert "loss of step 21" in job.output and job.status == 0
 
 
+@pytest.mark.slow
 @needs_package("accelerate")
 def test_accelerate_with_a_scheduler_on_the_main_process(jobs):
     job = jobs.run(HERE / "accelerate_schedules.py")

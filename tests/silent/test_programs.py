@@ -26,7 +26,7 @@ def run_programs(jobs, file, half):
     return list(zip(names, map(ast.get_docstring, programs), reports))
 
 
-@pytest.mark.parametrize("half", [0, 1])
+@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_wrong_programs_get_their_one_warning(jobs, half):
     expected, found = {}, {}
     for name, docstring, each in run_programs(jobs, "wrong.py", half):
@@ -45,7 +45,7 @@ def test_wrong_programs_get_their_one_warning(jobs, half):
     assert found == expected
 
 
-@pytest.mark.parametrize("half", [0, 1])
+@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_correct_programs_stay_quiet(jobs, half):
     programs = run_programs(jobs, "right.py", half)
     assert {name: each.findings for name, _, each in programs if each.findings} == {}
