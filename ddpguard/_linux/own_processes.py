@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 
-import ddpguard
-
+_PACKAGE = __name__.partition(".")[0]
 HIDDEN_COMMANDS = MONITOR, WRITE_PAGE, EXERCISE = "_monitor", "_write-page", "_exercise"
 _MARK = "_DDPGUARD_OWN_PROCESS"
 # The interpreter may not have the package installed, so it is told where this one is.
@@ -18,13 +18,13 @@ _DETACH = "import os; os.fork() and os._exit(0);"
 
 
 def package_folder() -> str:
-    return os.path.abspath(ddpguard.__path__[0])
+    return os.path.abspath(sys.modules[_PACKAGE].__path__[0])
 
 
 def command(python: str, name: str, *arguments: str, detached: bool = False) -> list[str]:
     """Return the command line for a hidden command. A detached one is nobody's child."""
     program = _DETACH + _PROGRAM if detached else _PROGRAM
-    place = os.path.dirname(package_folder()), ddpguard.__name__
+    place = os.path.dirname(package_folder()), _PACKAGE
     return [python, "-c", program, *place, name, *arguments]
 
 

@@ -1,6 +1,7 @@
 """No secret reaches a record, and none comes out of a record or a log that holds one."""
 
 import pytest
+from support.jobs import PROGRAMS
 from support.records import site, told, world
 
 from ddpguard._capture.core import exceptions
@@ -148,23 +149,7 @@ def test_explain_quotes_no_secret(tmp_path, form, capsys):
 
 
 def test_a_job_leaves_no_secret_in_its_folder(jobs):
-    job = jobs.run(
-        f"""
-        import ddpguard
-        class Data(torch.utils.data.Dataset):
-            def __len__(self): return 1
-            def __getitem__(self, index): raise OSError("{URL}")
-        def main(token):
-            start()
-            ddpguard.assert_same(config={{"api_key": token}})
-            with ddpguard.section("{URL}"):
-                if token == "{SECRET}":
-                    dist.barrier()
-                    list(torch.utils.data.DataLoader(Data(), num_workers=1))  # here
-        main(token="{SECRET}")
-        """,
-        1,
-    )
+    job = jobs.run(PROGRAMS / "harmless/holds_secrets.py", 1)
     job.verdict("rank-raised", [0], "https://***@hub.example")
     files = [path for path in (jobs.folder / "ddpguard-runs").rglob("*") if path.is_file()]
     assert "report.html" in [path.name for path in files]

@@ -7,7 +7,6 @@ import re
 import signal
 import subprocess
 import sys
-import textwrap
 import time
 import uuid
 from pathlib import Path
@@ -21,15 +20,6 @@ SUPPORT = Path(__file__).parent
 PROGRAMS = SUPPORT.parent / "programs"
 DDPGUARD = [sys.executable, "-m", "ddpguard"]
 LIMIT = int(os.environ.get("TEST_LIMIT", "150"))
-HEADER = """\
-import os, signal, sys, threading, time
-from datetime import timedelta
-import torch
-import torch.distributed as dist
-from torch import nn
-from support.prelude import *
-# test
-"""
 
 
 def wait_until(condition, what):
@@ -177,8 +167,7 @@ class Jobs:
 
     def write(self, source):
         script = self.folder / "train.py"
-        is_file = isinstance(source, Path)
-        script.write_text(source.read_text() if is_file else HEADER + textwrap.dedent(source))
+        script.write_text(source.read_text())
         return script
 
     def start(self, source, ranks=2, mode="run", flags=(), env=None, launcher="fork", **popen):
