@@ -15,7 +15,7 @@ from pathlib import Path
 from harness import RANKS, Job
 
 MINUTES = float(os.environ.get("BENCH_MINUTES", "5"))
-LAUNCHES, WARM_UP, TURN_SECONDS, TARGET = 2, 8, 0.08, 1.01
+LAUNCHES, WARM_UP, TURN_SECONDS = 2, 8, 0.08
 STRETCH = 30  # seconds: the ranks post often for that long, and then twice in each
 
 
@@ -89,7 +89,7 @@ def measure(task):
         hooks, (low, high) = statistic(rounds), interval(rounds, statistic, rng)
         print(
             f"  {statistic.__name__:<6} hooks {hooks:.4f}x, in all {hooks + share:.4f}x "
-            f"({low + share:.4f} to {high + share:.4f}); target {TARGET}x",
+            f"({low + share:.4f} to {high + share:.4f})",
             flush=True,
         )
 

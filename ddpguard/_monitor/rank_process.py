@@ -7,6 +7,7 @@ import ctypes
 import fcntl
 import os
 import platform
+import signal
 import struct
 import time
 from typing import Iterator, Mapping
@@ -101,6 +102,8 @@ class RankProcess:
                 fcntl.ioctl(self.pidfd, _PIDFD_GET_INFO, info)
                 if struct.unpack_from("<Q", info)[0] & _PIDFD_INFO_EXIT:
                     return int(struct.unpack_from("<i", info, 60)[0])
+        if status is None and traces.written_at(self.reader.prefix + layout.TERM_SUFFIX):
+            return int(signal.SIGTERM)  # its parent has taken the status, but it left this trace
         return status
 
     def notice_end(self, now: float) -> events.Event | None:
