@@ -23,8 +23,14 @@ from ddpguard._diagnose.rules import (
     rendezvous,
     stalls,
 )
-from ddpguard._diagnose.rules.silent import assert_same
-from ddpguard._diagnose.rules.silent import rules as silent
+from ddpguard._diagnose.rules.silent import (
+    assert_same,
+    crossings,
+    data,
+    divergence,
+    non_finite,
+    stragglers,
+)
 from ddpguard._diagnose.verdict import Verdict, as_warning
 from ddpguard._model import facts, view
 from ddpguard._model.codes import LATENESS_CODES
@@ -87,7 +93,11 @@ RULES = [
     Rule("the check for a slow set-up", Stage.LATENESS, _of_job(rendezvous.lateness)),
     Rule("the check for late ranks", Stage.LATENESS, _late_ranks),
     Rule("the comparison of loss keys", Stage.HEALTHY, _of_job(name_sets.warnings)),
-    *(Rule(name, Stage.HEALTHY, _warning(find)) for name, find in silent.RULES.items()),
+    Rule("the check for non-finite weights", Stage.HEALTHY, _warning(non_finite.findings)),
+    Rule("the check for diverged replicas", Stage.HEALTHY, _warning(divergence.findings)),
+    Rule("the check of batches and samplers", Stage.HEALTHY, _warning(data.findings)),
+    Rule("the check for crossed collectives", Stage.HEALTHY, _warning(crossings.findings)),
+    Rule("the check for stragglers", Stage.HEALTHY, _warning(stragglers.findings)),
     Rule("the check of GPUs and shared memory", Stage.ANY_JOB, _of_job(devices.warnings)),
     Rule("the check of groups' timeouts", Stage.ANY_JOB, _of_job(groups.timeout_warnings)),
     Rule("the comparison of versions", Stage.ANY_JOB, _of_job(rendezvous.version_warnings)),
@@ -224,4 +234,4 @@ def diagnose(job: Job, on_fault: OnFault | None = None) -> list[Verdict]:
 
 def disproved(job: Job, warning: Finding) -> str:
     """Return why a warning that was given earlier is untrue after all, or an empty string."""
-    return silent.disproved(job, warning)
+    return divergence.disproof(job, warning) if warning.code == "replicas-diverged" else ""

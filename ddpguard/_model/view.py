@@ -100,8 +100,8 @@ class Call:
     step: int = 0  # 0: unknown
     epoch: int = -1
     flags: int = 0
-    lane: int = 0  # the thread or CUDA stream
-    awaited_after: int = 0  # calls with a higher index, in this lane, run behind it
+    stream: int = 0  # the thread or CUDA stream
+    awaited_after: int = 0  # calls with a higher index, in this stream, run behind it
 
 
 @dataclass

@@ -42,7 +42,7 @@ SLOTS = 8192
 STATES_AT = POSITIONS_AT + MOST_CHANNELS * POSITION.size  # a byte for each slot
 CALLS_AT = STATES_AT + SLOTS
 SIGNATURE_SIZE = 95
-WAIT = struct.Struct("<dQQ")  # the start of a call: time, awaited after, lane
+WAIT = struct.Struct("<dQQ")  # the start of a call: time, awaited after, stream
 # ...index, channel, site, position, digest, step, epoch, flags, signature as JSON
 CALL = struct.Struct(f"{WAIT.format}QIIQQqiB{SIGNATURE_SIZE}s")
 CALL_PLACE = struct.Struct("<32xI4xQ")  # only the channel and the position

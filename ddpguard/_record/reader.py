@@ -270,7 +270,7 @@ class RecordReader:
         return [call for call in calls if call is not None]
 
     def _call(self, wanted: int, state: int, row: bytes) -> view.Call | None:
-        at, awaited, lane, index, channel, site, position, digest, step, epoch, flags, text = (
+        at, awaited, stream, index, channel, site, position, digest, step, epoch, flags, text = (
             layout.CALL.unpack(row)
         )
         if index != wanted or channel not in self._channels or state == view.REJECTED:
@@ -281,4 +281,4 @@ class RecordReader:
             return None
         head = self._channels[channel], position, signature, state, index, digest
         call_site = self._sites.get(site) or facts.CallSite()
-        return view.Call(*head, call_site, at, step, epoch, flags, lane, awaited)
+        return view.Call(*head, call_site, at, step, epoch, flags, stream, awaited)

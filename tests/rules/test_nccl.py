@@ -15,18 +15,18 @@ def pair(backend="nccl"):
 
 def test_a_free_host_may_make_its_call_in_any_stream():
     first, second = pair()
-    first.receives(1, view.QUEUED, group=FIRST, lane=SIDE)
-    second.queues(on=SECOND, lane=MAIN).sends(0, view.QUEUED, group=FIRST, lane=MAIN)
+    first.receives(1, view.QUEUED, group=FIRST, stream=SIDE)
+    second.queues(on=SECOND, stream=MAIN).sends(0, view.QUEUED, group=FIRST, stream=MAIN)
     assert found([first, second]) == []
-    first.queues(on=SECOND, lane=SIDE)
+    first.queues(on=SECOND, stream=SIDE)
     assert found([first, second]) == [("error", "deadlock", [0, 1])]
 
 
 @pytest.mark.parametrize(("flags", "count"), [(view.OTHER_STREAM, 0), (0, 1)])
 def test_a_call_runs_behind_the_stream_that_it_was_issued_in(flags, count):
     first, second = pair()
-    first.queues(on=FIRST, lane=MAIN).queues(on=SECOND, lane=MAIN, flags=flags)
-    second.queues(on=SECOND, lane=MAIN).queues(on=FIRST, lane=MAIN)
+    first.queues(on=FIRST, stream=MAIN).queues(on=SECOND, stream=MAIN, flags=flags)
+    second.queues(on=SECOND, stream=MAIN).queues(on=FIRST, stream=MAIN)
     assert len(found([first, second])) == count
 
 

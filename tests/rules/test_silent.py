@@ -7,7 +7,7 @@ import pytest
 from support.records import ALL_REDUCE, found, site, told, world
 
 from ddpguard._diagnose import engine
-from ddpguard._diagnose.rules.silent import rules
+from ddpguard._diagnose.rules.silent import divergence, stragglers
 from ddpguard._model import facts, view
 from ddpguard._model.training import (
     LOADS,
@@ -142,14 +142,14 @@ def test_a_load_is_not_blamed_if_another_ranks_loads_went_unseen():
 def disproof(totals, final=None, weights=None, **fields):
     """What becomes of a warning about rank 1, given its later totals. The others' are 0."""
     earlier = trained(3, lambda n: {"totals": [0, n == 1, n == 1]})
-    (finding,) = rules.RULES["the check for diverged replicas"](view.job_of(earlier))
+    (finding,) = divergence.findings(view.job_of(earlier))
     ranks = trained(3, lambda n: {"totals": [t * (n == 1) for t in totals], **fields})
     for rank in ranks:
         end = final and dataclasses.replace(
             final, settings=final.settings and f"{final.settings}{rank.rank}"
         )
         amend(rank, final=end, **(weights or {}))
-    return rules.disproved(view.job_of(ranks), finding)
+    return engine.disproved(view.job_of(ranks), finding)
 
 
 def test_weights_that_are_averaged_after_all_disprove_the_warning():
@@ -184,10 +184,10 @@ def test_a_healthy_model_and_equal_weights_disprove_no_other_warning():
         second = dataclasses.replace(other.training.weights[0], key="other")
         rank.training = dataclasses.replace(rank.training, weights=(*rank.training.weights, second))
     (verdict,) = engine.diagnose(view.job_of(ranks))
-    assert rules.disproved(view.job_of(ranks), verdict.finding) == ""
+    assert engine.disproved(view.job_of(ranks), verdict.finding) == ""
     healed = view.job_of(trained(2, lambda n: {"totals": [0, n, n, 0]}))
-    assert rules.disproved(healed, verdict.finding)
-    assert rules.disproved(healed, dataclasses.replace(verdict.finding, code="straggler")) == ""
+    assert engine.disproved(healed, verdict.finding)
+    assert engine.disproved(healed, dataclasses.replace(verdict.finding, code="straggler")) == ""
 
 
 def test_a_minority_is_not_named_until_every_host_has_been_heard():
@@ -375,7 +375,7 @@ def test_a_straggler_that_joins_another_is_named_and_neither_twice():
         waits = ((k, 0.04 * (n != 1 and (n != 3 or k < 6))) for k in range(1, 13))
         return {"paces": tuple(StepTiming(16 * k, 16, 16 * k, 0.1, waited) for k, waited in waits)}
 
-    findings = rules.RULES["the check for stragglers"](view.job_of(trained(5, describe)))
+    findings = stragglers.findings(view.job_of(trained(5, describe)))
     assert [finding.culprit_ranks for finding in findings] == [[1], [3]]
 
 

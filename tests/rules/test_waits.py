@@ -79,14 +79,14 @@ def test_a_broadcast_may_reach_one_rank_before_another_has_joined():
 
 
 def test_queued_calls_deadlock_in_one_lane_but_not_in_two():
-    def job(lane):
+    def job(stream):
         ranks = world(2)
         for rank in ranks:
-            rank.queues(on=NCCL[rank.rank], lane=1).queues(on=NCCL[1 - rank.rank], lane=lane)
+            rank.queues(on=NCCL[rank.rank], stream=1).queues(on=NCCL[1 - rank.rank], stream=stream)
         return ranks
 
-    assert found(job(lane=1)) == [("error", "deadlock", [0, 1])]
-    assert found(job(lane=2)) == []
+    assert found(job(stream=1)) == [("error", "deadlock", [0, 1])]
+    assert found(job(stream=2)) == []
 
 
 def test_queued_calls_that_were_both_issued_before_the_first_wait_can_finish():

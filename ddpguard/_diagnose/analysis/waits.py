@@ -39,20 +39,22 @@ def waited_calls(rank: Rank) -> list[Call]:
     queued = [call for call in rank.calls if call.state == view.QUEUED]
     first_awaited: dict[int, int] = {}
     for call in queued:
-        first_awaited[call.lane] = min(call.awaited_after, first_awaited.get(call.lane, 1 << 62))
-    heads = [call for call in queued if call.index <= first_awaited[call.lane]]
+        first_awaited[call.stream] = min(
+            call.awaited_after, first_awaited.get(call.stream, 1 << 62)
+        )
+    heads = [call for call in queued if call.index <= first_awaited[call.stream]]
     return heads + [call for call in rank.calls if call.state == view.BLOCKED]
 
 
 def _reached(rank: Rank, waited: list[Call]) -> dict[str, int]:
     """Return the rank's positions, without calls that are held up behind one in their stream."""
-    heads = {call.lane: call.awaited_after for call in waited if call.state == view.QUEUED}
+    heads = {call.stream: call.awaited_after for call in waited if call.state == view.QUEUED}
     # A rank that is leaving no longer reports what completes.
     if not heads or rank.status.exit or rank.status.leaving or rank.process == view.GONE:
         return rank.positions
     reached = dict(rank.positions)
     for call in rank.calls:
-        is_behind = call.index > heads.get(call.lane, call.index)
+        is_behind = call.index > heads.get(call.stream, call.index)
         if is_behind and call.state != view.DONE and not call.flags & view.OTHER_STREAM:
             key = call.channel.key
             reached[key] = min(reached.get(key, 0), call.position - 1)

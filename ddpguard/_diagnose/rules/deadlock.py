@@ -44,7 +44,7 @@ def _is_held_back(rank: Rank, its_waits: list[Wait], call: view.Call) -> list[Wa
     )
     if made is not None:
         is_known = not made.flags & view.OTHER_STREAM
-        return [wait for wait in queued if is_known and wait.call.lane == made.lane]
+        return [wait for wait in queued if is_known and wait.call.stream == made.stream]
     # A host that is free may yet make the call, in any stream.
     return [wait for wait in its_waits if wait.call.state != view.QUEUED]
 

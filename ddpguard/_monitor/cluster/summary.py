@@ -25,7 +25,7 @@ _MOST_UNPACKED = 32 << 20
 _PROCESS_STATES = (view.RUNNING, view.STOPPED, view.GONE)
 # These fields are sent by position, so their order is part of the format.
 _CALL_NUMBERS = ["awaited_after", "position", "state", "index", "digest", "step", "epoch"]
-_CALL_NUMBERS += ["flags", "lane"]
+_CALL_NUMBERS += ["flags", "stream"]
 _RANK_TIMES = ["now", "heartbeat", "awake_since", "progress_at"]
 
 
