@@ -132,6 +132,8 @@ class _Running:
 
 
 def start(_: None) -> None:
+    if not CALLS.is_on:  # it failed in an earlier attempt
+        guard.mark_incomplete("*")
     guard.attempt.part(_Running).heartbeat = Heartbeat(guard.attempt)
 
 

@@ -49,11 +49,11 @@ class Stage(enum.Enum):
     """When a rule runs. The first error ends all stages but the last."""
 
     ALWAYS = enum.auto()  # also while the user or a scheduler is ending the job
-    CAUSE = enum.auto()
+    CAUSE = enum.auto()  # a proven fault of a running job
     EFFECT = enum.auto()  # only if no cause that would explain it has shown, ignored or not
-    LATENESS = enum.auto()
+    LATENESS = enum.auto()  # waits that prove nothing
     HEALTHY = enum.auto()  # warnings about a job that has no error
-    ANY_JOB = enum.auto()
+    ANY_JOB = enum.auto()  # warnings that are given also beside an error
 
 
 class Rule(NamedTuple):

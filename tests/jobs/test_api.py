@@ -47,3 +47,15 @@ def test_a_fault_in_the_recording_of_calls_is_listed_and_training_goes_on(jobs):
     assert any(
         line.startswith("on rank 1, the recording of calls") for line in job.report().unchecked
     )
+
+
+def test_a_callback_may_end_the_process(jobs):
+    job = jobs.run(PROGRAMS / "api/exits_in_a_callback.py", mode="api")
+    assert job.output.count("leaving after deadlock") == 2
+    assert job.output.count("error[") == 1 and job.status
+
+
+def test_values_that_are_asserted_between_two_attempts_are_compared(jobs):
+    program = PROGRAMS / "api/asserts_between_attempts.py"
+    assert "error[values-differ]" in jobs.run(program, env={"TEST_VARIANT": "differs"}).output
+    jobs.run(program, env={"TEST_VARIANT": "equal"}).assert_healthy()

@@ -29,6 +29,7 @@ class MonitorLink:
         self._events = events.EventReader(folder)
         self._delivering = threading.Lock()
         self._thread: threading.Thread | None = None
+        self._calling_back: int | None = None  # the thread that is in a callback
 
     def ask_for_verdict(self) -> Finding | None:
         """Return why the job is being stopped, once the monitor has read the record so far.
@@ -36,6 +37,8 @@ class MonitorLink:
         The script's thread calls it. It blocks for up to 8 s, and for up to 30 s more while
         `on_finding` callbacks run.
         """
+        if self._calling_back == threading.get_ident():  # the monitor is waiting for this thread
+            return self._status.verdict
         writer = self._writer
         self.launcher.revive()
         request = writer.get(layout.CHECK_WANTED_AT) + 1
@@ -71,12 +74,14 @@ class MonitorLink:
     ) -> None:
         if earlier and earlier.is_alive():
             earlier.join()
+        self._calling_back = threading.get_ident()
         for finding in [e.finding for e in news if e.kind == events.FINDING and e.finding]:
             for callback in list(self._callbacks):
                 try:
                     callback(finding)
                 except BaseException as error:
                     warn(f"an on_finding callback raised {describe_fault(error)}")
+        self._calling_back = None
         for event in news:
             self._keep(event)
         self._writer.put(layout.DELIVERED_AT, offset)

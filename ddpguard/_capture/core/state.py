@@ -22,8 +22,8 @@ T = TypeVar("T")
 class Parts:
     """Holds one object of each class, made at first use. Hooks keep their state in these."""
 
-    def __init__(self) -> None:
-        self._parts: dict[type, Any] = {}
+    def __init__(self, inherited: Parts | None = None) -> None:
+        self._parts: dict[type, Any] = inherited._parts if inherited else {}
 
     def part(self, kind: type[T]) -> T:
         try:
@@ -36,8 +36,9 @@ class Parts:
 class Attempt(Parts):
     """All state of one life of the default group. A new set-up or a fork replaces it whole."""
 
-    def __init__(self, status: facts.Status) -> None:
-        super().__init__()
+    def __init__(self, status: facts.Status, prepared: Parts | None = None) -> None:
+        super().__init__(prepared)
+        self.next = Parts()  # filled after the group is destroyed, for the attempt that follows
         self.status = RankStatus(status)
         self.recorder: Recorder | None = None  # None until there is a record, and when off
         self.link: MonitorLink | None = None
@@ -74,11 +75,10 @@ class Guard:
     def mark_incomplete(self, channel_group: str) -> None:
         self.attempt.status.mark_incomplete(channel_group)
 
-    def begin_attempt(self, devices: facts.Devices) -> None:
+    def begin_attempt(self, devices: facts.Devices, prepared: Parts | None = None) -> None:
         old = self.status
-        self.attempt = Attempt(
-            facts.Status(settings=old.settings, devices=devices, unchecked=old.unchecked)
-        )
+        status = facts.Status(settings=old.settings, devices=devices, unchecked=old.unchecked)
+        self.attempt = Attempt(status, prepared)
 
     def forget_parent(self, devices: facts.Devices) -> None:
         """Start afresh in a forked child, which must not write to its parent's record."""

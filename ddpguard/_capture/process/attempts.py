@@ -70,4 +70,4 @@ def close_record() -> None:
     recorder.close()
     if devices.late_change is not None:
         devices.late_change = dataclasses.replace(devices.late_change, told=True)
-    guard.begin_attempt(devices)
+    guard.begin_attempt(devices, guard.attempt.next)

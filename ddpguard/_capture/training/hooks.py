@@ -16,6 +16,7 @@ from ddpguard._capture.training import checks, modes, unowned
 from ddpguard._capture.training.optimizers import Optimizers
 from ddpguard._capture.training.state import TrainingState
 from ddpguard._linux.stdio import warn
+from ddpguard._model import facts
 from ddpguard._model.training import Load
 
 if TYPE_CHECKING:
@@ -77,6 +78,8 @@ def record_values(values: dict[str, object]) -> None:
     """Record the arguments of `assert_same`."""
     step, asserted = guard.recorder.step if guard.recorder else 0, _state().asserted
     for name, value in values.items():
+        if guard.status.phase == facts.LEFT:  # it may come before another set-up
+            guard.attempt.next.part(TrainingState).asserted.add(name, value, 0)
         if not asserted.add(name, value, step) and not asserted.is_full:
             asserted.is_full = True
             reason = (

@@ -1,0 +1,15 @@
+"""Calls `assert_same` after one group is destroyed, and before the next is set up."""
+
+import os
+
+import torch.distributed as dist
+from support.prelude import start, variant
+
+import ddpguard
+
+rank = int(os.environ["RANK"])
+for attempt in range(2):
+    ddpguard.assert_same(size=attempt * rank if variant() == "differs" else attempt)  # here
+    start(init_method=f"file://{os.getcwd()}/store{attempt}", rank=rank, world_size=2)
+    dist.barrier()
+    dist.destroy_process_group()
