@@ -452,3 +452,9 @@ def test_values_that_differ_or_once_did():
 def test_values_of_other_calls_are_not_compared_and_a_late_rank_is_awaited():
     assert found(claiming(claim(5), claim(6, number=2), claim(7, key="size a.py:2"))) == []
     assert found(claiming(claim(5), claim(6), ())) == []
+
+
+def test_values_from_before_set_up_await_a_rank_that_is_still_starting():
+    early = claiming(claim(5), claim(6), claim(5))[:2]
+    assert found(early) == [("error", "values-differ", [0, 1])]
+    assert found([rank.sets_up(ago=0.1) for rank in early]) == []

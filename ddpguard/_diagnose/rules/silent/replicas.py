@@ -7,7 +7,7 @@ from typing import Callable, Container, Hashable, Mapping, Sequence
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import endings
-from ddpguard._model import view
+from ddpguard._model import facts, view
 from ddpguard._model.majority import sides_of
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.training import BatchSamples, Sample, Weights
@@ -27,7 +27,8 @@ def are_all_known(job: Job, members: Sequence[int], known: Sequence[Rank]) -> bo
     heard = {rank.rank for rank in known}
     rest = [job.by_rank.get(number) for number in members if number not in heard]
     is_under_way = job.heard_at != float("inf") and not all(map(is_done_training, known))
-    may_sign_in = job.is_assembling or is_under_way
+    is_setting_up = any(r.status.phase == facts.SETUP and not is_done_training(r) for r in known)
+    may_sign_in = job.is_assembling or is_under_way or is_setting_up
     return all(is_done_training(rank) if rank else not may_sign_in for rank in rest)
 
 
