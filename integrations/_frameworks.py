@@ -39,7 +39,7 @@ def follow() -> None:
 
 
 def require(extra: str, *candidates: str) -> list[ModuleType]:
-    """Those of `candidates` that are installed."""
+    """Import and return those of `candidates` that are installed."""
     found = []
     for name in candidates:
         try:

@@ -41,7 +41,7 @@ class DDPGuardCallback(*_BASES):  # type: ignore[misc]
         ddpguard.install(**settings)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """This is how it reaches the processes of `ddp_spawn`."""
+        """Install the guard when unpickled, as it is in the processes of `ddp_spawn`."""
         self.__dict__.update(state)
         ddpguard.install(**self._settings)
 

@@ -191,7 +191,7 @@ class _Diagnosis:
             self._error = verdict  # it is not announced, but holds the ranks that have asked
 
     def _take_end_of_helper(self, verdict: Verdict) -> None:
-        """The script that started these ranks may end them, and sees by itself if they fail."""
+        """Warn at most, since the script that started these ranks sees by itself if they fail."""
         self._has_cause = True
         is_on_purpose = any(map(endings.was_ended_on_purpose, self._job.ranks))
         if not verdict.is_final:

@@ -106,7 +106,7 @@ class Publisher:
             self._print_suspicion(known)
 
     def _print_suspicion(self, suspicion: _Warning) -> None:
-        """A script that often catches the same fault hears of it once."""
+        """Print a suspicion, but only once for a script that often catches the same fault."""
         key = suspicion.finding.code, tuple(suspicion.finding.culprit_ranks)
         if not suspicion.is_printed and key not in self._suspected:
             self._suspected.add(key)

@@ -73,7 +73,7 @@ def is_discarded(op: str, tensors: list[Any], backend: str) -> bool:
 
 
 def _find(extras: list[Any], attribute: str) -> Any:
-    """The options object holds it, or else the shorter overloads take it directly."""
+    """Return an option from the options object, or from the arguments of a short overload."""
     for value in extras:
         found = getattr(value, attribute, None)
         if found is not None:

@@ -35,7 +35,7 @@ def _is_effect(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> Raised:
-    """Where clean-up code failed in turn, or turned the error into an exit, the first error."""
+    """Describe the first error, if clean-up code failed in turn or turned it into an exit."""
     for link in _chain(error):
         if isinstance(link, CONTROL_FLOW) and link is not error:
             break
@@ -46,7 +46,7 @@ def describe(error: BaseException) -> Raised:
 
 
 def _shortened(message: str, longest: int) -> str:
-    """Keeps both ends, since a DataLoader worker's error has its cause at the end."""
+    """Keep both ends, since a DataLoader worker's error has its cause at the end."""
     if len(message) <= longest:
         return message
     return f"{message[: longest // 2]}\n...\n{message[-longest // 2 :]}"
@@ -66,7 +66,7 @@ def describe_alone(error: BaseException) -> Raised:
 
 
 def that_ended_the_script() -> BaseException | None:
-    """Python keeps it in `sys.last_value`, where test runners and shells also leave theirs."""
+    """Return the uncaught exception, but not one that a test runner or a shell has left."""
     error: BaseException | None = getattr(sys, "last_value", None)
     trace = getattr(sys, "last_traceback", None)
     if error is None or trace is None or hasattr(sys, "ps1") or sys.flags.inspect:

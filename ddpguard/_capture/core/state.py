@@ -63,7 +63,7 @@ class Guard:
 
     @property
     def status(self) -> facts.Status:
-        """The status, for reading. `update` changes it."""
+        """Return the status, for reading. `update` changes it."""
         return self.attempt.status.value
 
     def update(self, **changes: Any) -> None:

@@ -11,7 +11,7 @@ from ddpguard._model.facts import Gpu
 
 
 def has_started() -> bool:
-    """In this process, by torch or by any other library."""
+    """Return whether torch, or any other library, has started the driver in this process."""
     try:
         library = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
         return bool(library.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)

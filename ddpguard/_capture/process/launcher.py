@@ -75,7 +75,7 @@ def as_number(text: str | None, default: int) -> int:
 
 
 def describe(arguments: dict[str, Any]) -> facts.Rendezvous:
-    """From the arguments of `init_process_group`, by name."""
+    """Describe a set-up from the arguments of `init_process_group`, by name."""
     store = arguments.get("store")
     url = urlparse(str(arguments.get("init_method") or "env://"))
     method = "store" if store is not None else url.scheme
@@ -194,7 +194,7 @@ def rank_variable() -> str:
 
 
 def is_launched_rank() -> bool:
-    """A rank's helper processes inherit its variables, but are not ranks."""
+    """Return whether this is a rank, and not a helper that inherited a rank's variables."""
     variable = rank_variable()
     rank = os.environ.get(variable)
     if rank is None or "MASTER_PORT" not in os.environ or os.environ.get(TAKEN) == rank:

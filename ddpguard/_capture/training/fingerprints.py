@@ -60,7 +60,7 @@ def take(
 def take_with_sums(
     reads: DeviceReads, tensors: Sequence[Any], receive: Callable[[list[float], list[float]], None]
 ) -> None:
-    """Like `take`, and add sums that are linear in the elements, so they show a direction."""
+    """Do as `take` does, and add sums that are linear in the elements, so they show a direction."""
     _take(reads, tensors, True, receive)
 
 

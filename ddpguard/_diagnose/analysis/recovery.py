@@ -70,7 +70,7 @@ def _times_out_soon(wait_seconds: float, call: Call) -> bool:
 
 
 def _is_handling_a_failure(waits: Waits, rank: Rank) -> bool:
-    """Such a rank may be about to close its connections, which makes the others' calls fail."""
+    """Return whether it has caught a failed call, and so may soon close its connections."""
     has_failure = any(call.state in (view.FAILED, view.CAUGHT) for call in rank.calls)
     is_free = rank.process == view.RUNNING and rank.rank not in waits.by_rank
     is_recent = rank.status.failure and rank.now - rank.status.failure.at < RECOVERY_TAKES
@@ -200,7 +200,7 @@ def hurt(waits: Waits, lost: Sequence[Rank], spared: bool = False) -> list[Wait]
 
 
 def _may_abort(wait: Wait) -> bool:
-    """A queued call ends only if its own rank gives it up."""
+    """Return whether the rank could give up a queued call, which never fails by itself."""
     environ = wait.rank.identity.environ
     is_opted_in = any(environ.get(name) in values for name, values in _HANDLES_NCCL_ERRORS.items())
     return wait.call.channel.queued and (wait.rank.other_threads or is_opted_in)
