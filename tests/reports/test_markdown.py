@@ -45,9 +45,12 @@ def test_names_go_from_inside_messages_too():
 def test_hosts_that_only_the_verdict_names_are_replaced():
     summary = "nothing has been heard from castor, pollux (ranks 4-5) for 12 s"
     evidence = ["hosts: rank 4 on vega, rank 5 on rigel", "process 7 on sirius is stopped"]
+    evidence.append("rank 6   host deneb  local rank 0")
     finding = Finding("node-unreachable", "error", "likely", summary, [4], [], evidence)
     text = for_an_issue(surveyed(mismatched(), [finding]))
-    assert [name for name in ("castor", "pollux", "vega", "rigel", "sirius") if name in text] == []
+    assert [
+        name for name in ("castor", "pollux", "vega", "rigel", "sirius", "deneb") if name in text
+    ] == []
 
 
 def test_users_text_cannot_leave_its_fence():

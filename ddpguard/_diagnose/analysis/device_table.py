@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ddpguard._diagnose import wording
+from ddpguard._model import host_names
 from ddpguard._model.facts import Gpu, Placement
 from ddpguard._model.view import Job, Rank
 
@@ -64,7 +65,8 @@ def rows(ranks: list[Rank]) -> list[str]:
         if placement and rank.status.devices.gpus is None:
             gpu = f"cuda:{placement.ordinal}"
         local = environ.get("LOCAL_RANK") or environ.get("SLURM_LOCALID") or "?"
-        lines.append(f"rank {rank.rank:<3} host {rank.identity.host}  local rank {local:<2} {gpu}")
+        place = host_names.GPU_ROW.format(host=rank.identity.host)
+        lines.append(f"rank {rank.rank:<3} {place} {local:<2} {gpu}")
     if any(rank.status.devices.gpus is None for rank in ranks):
         lines.append("NVML is absent, so GPU identity and memory were not checked")
     return lines

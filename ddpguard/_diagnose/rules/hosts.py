@@ -10,7 +10,7 @@ from ddpguard._diagnose.analysis.limits import Limits
 from ddpguard._diagnose.analysis.waits import Wait, Waits
 from ddpguard._diagnose.rules import stalls, whereabouts
 from ddpguard._diagnose.verdict import Verdict, new_finding
-from ddpguard._model import view
+from ddpguard._model import host_names, view
 from ddpguard._model.finding import Finding
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Job
@@ -55,16 +55,15 @@ def _finding(job: Job, waiters: list[Wait]) -> Finding:
     silent = [rank for host in job.silent for rank in host.ranks]
     names = list(dict.fromkeys(rank.identity.host for rank in silent))
     seconds = wording.duration(max(host.seconds for host in job.silent))
-    who = (
-        f"{wording.listed(names, _MOST_HOSTS)} ({name_ranks(wording.numbers(silent))})"
-        if silent
-        else "the other hosts"
-    )
+    who = "heard from the other hosts"
+    if silent:
+        hosts, numbers = wording.listed(names, _MOST_HOSTS), name_ranks(wording.numbers(silent))
+        who = host_names.UNHEARD.format(hosts=hosts, ranks=numbers)
     known = wording.grouped(silent, whereabouts.where)
     problem = next((host.problem for host in job.silent if host.problem), "")
     return new_finding(
         "node-unreachable",
-        f"nothing has been heard from {who} for {seconds}",
+        f"nothing has been {who} for {seconds}",
         wording.numbers(silent),
         wording.locate_calls((wait.rank, wait.call) for wait in waiters),
         [
@@ -84,5 +83,8 @@ def name_hosts(job: Job, finding: Finding) -> None:
         return
     culprits = [job.by_rank[n] for n in finding.culprit_ranks if n in job.by_rank]
     by_host = wording.grouped(culprits, lambda rank: rank.identity.host)
-    parts = [f"{name_ranks(wording.numbers(ranks))} on {host}" for host, ranks in by_host.items()]
-    finding.evidence += [f"hosts: {wording.listed(parts, _MOST_HOSTS)}"] if parts else []
+    parts = [
+        host_names.LISTED.format(ranks=name_ranks(wording.numbers(ranks)), host=host)
+        for host, ranks in by_host.items()
+    ]
+    finding.evidence += [host_names.LIST + wording.listed(parts, _MOST_HOSTS)] if parts else []

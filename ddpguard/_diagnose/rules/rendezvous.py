@@ -11,7 +11,7 @@ from ddpguard._diagnose.analysis.waits import Waits
 from ddpguard._diagnose.rules import device_faults, setup_faults
 from ddpguard._diagnose.verdict import GRACE_PERIOD, Verdict, as_warning, new_finding
 from ddpguard._linux import sockets
-from ddpguard._model import advice, facts, view
+from ddpguard._model import advice, facts, host_names, view
 from ddpguard._model.facts import Rendezvous
 from ddpguard._model.finding import Finding, Location
 from ddpguard._model.majority import grouped, has_majority, sides_of
@@ -111,7 +111,11 @@ def _duplicates(joined: list[Rank]) -> Iterator[Verdict]:
         _at_setup([rank for alike in twice for rank in alike]),
         [
             wording.listed(
-                [f"process {r.identity.process.pid} on {r.identity.host}" for r in ranks], 4
+                [
+                    host_names.PROCESS.format(pid=r.identity.process.pid, host=r.identity.host)
+                    for r in ranks
+                ],
+                4,
             ),
             f"nobody here claims {name_ranks(free)}" if free else "",
             ignored,

@@ -11,7 +11,7 @@ from ddpguard._diagnose.analysis.limits import Limits
 from ddpguard._diagnose.analysis.waits import Collective, Wait, Waits, partners
 from ddpguard._diagnose.rules import dead_ranks, deadlock
 from ddpguard._diagnose.verdict import Verdict, new_finding
-from ddpguard._model import advice, view
+from ddpguard._model import advice, host_names, view
 from ddpguard._model.facts import CallSite
 from ddpguard._model.finding import ERROR, Finding, Location, Stack
 from ddpguard._model.ranks import name_ranks
@@ -172,7 +172,8 @@ def _frozen(frozen: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
         wording.locate_all((r.rank, *dead_ranks.last_seen(r)) for r in frozen)
         + _wait_locations(waiters),
         [
-            f"process {process.pid} on {frozen[0].identity.host} is stopped, frozen or "
+            host_names.PROCESS.format(pid=process.pid, host=frozen[0].identity.host)
+            + " is stopped, frozen or "
             "stuck in the kernel"
         ],
         f"resume it (`kill -CONT {process.pid}`) or detach the debugger; else check that host's "

@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-import re
 import socket
 from typing import Iterator
 
+from ddpguard._model import host_names
 from ddpguard._report.build.run import Run
-
-_NAME = r"[\w.-]*\w"
-# A stored finding has no field for hosts, and may name some that have no record here.
-_IN_A_VERDICT = [
-    re.compile(rf"heard from ({_NAME}(?:, {_NAME})*)(?: and \d+ more)? \(rank"),
-    re.compile(rf"\bprocess \d+ on ({_NAME})"),
-    re.compile(rf"\bhost ({_NAME})  local rank"),
-]
-_IN_A_LIST = re.compile(rf" on ({_NAME})")
 
 
 def names(run: Run) -> list[str]:
@@ -32,6 +23,5 @@ def _names(run: Run) -> Iterator[str]:
         yield rank.status.rendezvous.values.get("host", "") if rank.status.rendezvous else ""
     for finding in run.report.findings:
         for text in (finding.summary, *finding.evidence):
-            for pattern in [_IN_A_LIST] if text.startswith("hosts: ") else _IN_A_VERDICT:
-                yield from (name for found in pattern.findall(text) for name in found.split(", "))
+            yield from host_names.find(text)
     yield socket.gethostname()
