@@ -13,12 +13,10 @@ import sys
 import threading
 import weakref
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
+from ddpguard._capture.torch_types import Event
 from ddpguard._linux import background
-
-if TYPE_CHECKING:
-    from torch.cuda import Event
 
 C10D = "torch.distributed.distributed_c10d"
 PRETEND_BACKENDS = ("fake", "threaded")  # their ranks are not processes

@@ -6,7 +6,7 @@ import contextlib
 import threading
 from datetime import timedelta
 from types import FrameType
-from typing import TYPE_CHECKING, Iterable, Iterator, Sequence, Set
+from typing import Iterable, Iterator, Sequence, Set
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.comms import queues
@@ -15,10 +15,8 @@ from ddpguard._capture.core.failsafe import CALLS, Check
 from ddpguard._capture.core.group_state import GroupState
 from ddpguard._capture.core.recorder import CallHandle, ChannelCursor, Encoded, Recorder
 from ddpguard._capture.core.state import guard
+from ddpguard._capture.torch_types import Device
 from ddpguard._model import view
-
-if TYPE_CHECKING:
-    import torch
 
 _LINES = Check("the recording of each call's line")
 
@@ -56,7 +54,7 @@ def begin(
     group: GroupState,
     cursor: ChannelCursor | None,
     encoded: Encoded,
-    device: torch.device,
+    device: Device,
     frame: FrameType,
     flags: int = 0,
     site: int = 0,

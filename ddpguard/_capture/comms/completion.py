@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import Any, Sequence
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.comms import queues
@@ -13,13 +13,10 @@ from ddpguard._capture.core.failsafe import CALLS
 from ddpguard._capture.core.patching import Args, Function, Kwargs, skipped_by_warnings
 from ddpguard._capture.core.recorder import CallHandle
 from ddpguard._capture.core.state import guard
+from ddpguard._capture.torch_types import Event, Work
 from ddpguard._model import view
 from ddpguard._model.errors import in_place_of
 from ddpguard._model.finding import Finding
-
-if TYPE_CHECKING:
-    from torch.cuda import Event
-    from torch.distributed import Work
 
 _COMMUNICATION_FAILED = re.compile(r"NCCL (error|communicator)|socket|connection|broken pipe", re.I)
 

@@ -9,7 +9,7 @@ import dataclasses
 import sys
 import weakref
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import Any, Callable, Sequence
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.comms import calls, completion, groups
@@ -19,13 +19,8 @@ from ddpguard._capture.core.failsafe import CALLS
 from ddpguard._capture.core.patching import Function, Kwargs, Wrap, by_name
 from ddpguard._capture.core.recorder import CallHandle, Encoded, Recorder, encode
 from ddpguard._capture.core.state import guard
+from ddpguard._capture.torch_types import DistributedDataParallel, ProcessGroup, Reducer, Tensor
 from ddpguard._model import facts, view
-
-if TYPE_CHECKING:
-    from torch import Tensor
-    from torch._C._distributed_c10d import Reducer
-    from torch.distributed import ProcessGroup
-    from torch.nn.parallel import DistributedDataParallel
 
 _MOST_TENSORS = 4000
 _BUCKETS = encode(view.Signature(view.DDP_BUCKETS))

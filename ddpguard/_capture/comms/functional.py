@@ -6,7 +6,7 @@ import functools
 import sys
 import warnings
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Dict
+from typing import Any, Dict
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.comms import calls, completion, groups, signatures
@@ -14,10 +14,8 @@ from ddpguard._capture.core.failsafe import CALLS
 from ddpguard._capture.core.patching import Args, Function, Kwargs
 from ddpguard._capture.core.recorder import CallHandle
 from ddpguard._capture.core.state import guard
+from ddpguard._capture.torch_types import Tensor
 from ddpguard._model import view
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 _MOST_UNAWAITED = 4096

@@ -5,18 +5,15 @@ from __future__ import annotations
 import collections
 import re
 import weakref
-from typing import TYPE_CHECKING
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core.failsafe import CALLS
 from ddpguard._capture.core.group_state import GroupState
 from ddpguard._capture.core.recorder import Recorder
 from ddpguard._capture.core.state import guard
+from ddpguard._capture.torch_types import ProcessGroup
 from ddpguard._model import facts
 from ddpguard._model.ranks import format_ranges
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 _TORCHS_NAME = re.compile(r"[0-9a-f]+")  # a count, or a hash
 _MOST_ADOPTED = 256

@@ -11,7 +11,7 @@ import sys
 import threading
 import weakref
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Dict, Iterator, Sequence, Tuple
+from typing import Any, Dict, Iterator, Sequence, Tuple
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.comms import calls, completion, groups, queues, signatures
@@ -20,11 +20,8 @@ from ddpguard._capture.core.group_state import GroupState
 from ddpguard._capture.core.patching import Args, Function, Kwargs, Wrap, after, patch
 from ddpguard._capture.core.recorder import CallHandle
 from ddpguard._capture.core.state import guard
+from ddpguard._capture.torch_types import Device, Event, ProcessGroup, Tensor, Work
 from ddpguard._model import view
-
-if TYPE_CHECKING:
-    import torch
-    from torch.distributed import ProcessGroup, Work
 
 _UNREADABLE = object()  # most likely torch is about to refuse these arguments
 _patched_work_classes: set[type] = set()
@@ -84,7 +81,7 @@ def _begin_method(
 
 def _operands(
     method: signatures.Method, state: GroupState, args: Args, kwargs: Kwargs
-) -> tuple[list[torch.Tensor], torch.device]:
+) -> tuple[list[Tensor], Device]:
     if method.tensors is not None:
         index = method.tensors
         tensors = signatures.flatten(
@@ -100,7 +97,7 @@ def _operands(
 
 @CALLS
 def _issued(
-    handle: CallHandle, state: GroupState, work: Work | None, started: torch.cuda.Event | None
+    handle: CallHandle, state: GroupState, work: Work | None, started: Event | None
 ) -> None:
     channel = handle.cursor.channel
     if state.batch is not None:
@@ -159,9 +156,7 @@ def _before_batch_end(group: ProcessGroup, frame: FrameType) -> list[CallHandle]
 
 
 @CALLS
-def _after_batch_end(
-    handles: list[CallHandle], work: Work | None, started: torch.cuda.Event | None
-) -> None:
+def _after_batch_end(handles: list[CallHandle], work: Work | None, started: Event | None) -> None:
     for handle in handles:
         handle.mark(view.OPEN)
     if work is None:

@@ -6,17 +6,14 @@ import collections
 import contextlib
 import threading
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core.failsafe import CALLS
 from ddpguard._capture.core.recorder import CallHandle, ChannelCursor
 from ddpguard._capture.core.state import guard
+from ddpguard._capture.torch_types import Event, Work
 from ddpguard._model import view
-
-if TYPE_CHECKING:
-    from torch.cuda import Event
-    from torch.distributed import Work
 
 _MOST_PENDING = 4096
 

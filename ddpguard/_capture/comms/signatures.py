@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ddpguard._capture.core.recorder import Encoded, encode
 from ddpguard._capture.torch_compat import distributed
+from ddpguard._capture.torch_types import Tensor
 from ddpguard._model.view import EQUAL_SPLITS, Signature
 
 
@@ -57,7 +58,7 @@ _MOST_CACHED = 4096
 _cache: dict[tuple[object, ...], Encoded] = {}
 
 
-def flatten(value: Any) -> list[Any]:
+def flatten(value: Any) -> list[Tensor]:
     if not isinstance(value, (list, tuple)):
         return [value]
     if len(value) == 1:
@@ -65,7 +66,7 @@ def flatten(value: Any) -> list[Any]:
     return [tensor for item in value for tensor in flatten(item)]
 
 
-def is_discarded(op: str, tensors: list[Any], backend: str) -> bool:
+def is_discarded(op: str, tensors: list[Tensor], backend: str) -> bool:
     """Return whether the backend drops the call, as NCCL does an empty collective."""
     if backend != "nccl" or not tensors or tensors[0].numel():
         return False
@@ -82,7 +83,7 @@ def _find(extras: list[Any], attribute: str) -> Any:
     return next((v for v in extras if type(v).__name__ in (wanted, "RedOpType")), None)
 
 
-def of_call(method: Method, tensors: list[Any], args: Any, kwargs: Any, backend: str) -> Encoded:
+def of_call(method: Method, tensors: list[Tensor], args: Any, kwargs: Any, backend: str) -> Encoded:
     reduce_op: int | str | None = None
     root = None
     if method.op == "all_to_all" and [type(s) is list and not s for s in args[2:4]] == [True, True]:
@@ -101,7 +102,7 @@ def of_call(method: Method, tensors: list[Any], args: Any, kwargs: Any, backend:
 
 def of_tensors(
     op: str,
-    tensors: list[Any],
+    tensors: list[Tensor],
     reduce_op: int | str | None,
     root: int | None,
     backend: str,
@@ -136,7 +137,7 @@ def _reduce_op_name(reduce_op: int | str | None) -> str:
 
 
 def _signature(
-    op: str, tensors: list[Any], reduce_op: int | str | None, root: int | None, times: int
+    op: str, tensors: list[Tensor], reduce_op: int | str | None, root: int | None, times: int
 ) -> Signature:
     if not tensors:
         return Signature(op, root=root)

@@ -13,6 +13,7 @@ from typing import Any, Callable, NamedTuple
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core import labels
 from ddpguard._capture.core.exceptions import signal_handler_codes
+from ddpguard._capture.torch_types import Module
 from ddpguard._model.facts import CallSite, NotesEntry, module_label
 from ddpguard._record import frames
 from ddpguard._record.writer import RecordWriter
@@ -26,7 +27,7 @@ def here() -> CallSite:
     return frames.to_site(frames.walk(sys._getframe()))
 
 
-def _modules(frame: FrameType | None) -> list[tuple[int, Any]]:
+def _modules(frame: FrameType | None) -> list[tuple[int, Module]]:
     """Return the modules whose forward is running, innermost first, each with its frame's depth."""
     found, depth = [], 0
     while frame is not None:
@@ -36,7 +37,7 @@ def _modules(frame: FrameType | None) -> list[tuple[int, Any]]:
     return found
 
 
-def _module_name(modules: list[Any]) -> str:
+def _module_name(modules: list[Module]) -> str:
     inner = modules[0]
     wrapper = torch_compat.torch().nn.parallel.DistributedDataParallel
     if isinstance(inner, wrapper):
@@ -67,10 +68,10 @@ class CallSites:
     def __init__(self, writer: RecordWriter) -> None:
         self._writer = writer
         self._chains: dict[tuple[int, ...], _Chain] = {}
-        self._variants: dict[tuple[object, ...], tuple[int, Callable[[], Any]]] = {}
+        self._variants: dict[tuple[object, ...], tuple[int, Callable[[], object]]] = {}
         self._numbers: dict[CallSite, int] = {}
         self._named: dict[tuple[int, CallSite], int] = {}
-        self._codes: dict[int, Any] = {}  # kept alive, since chains name them by address
+        self._codes: dict[int, object] = {}  # kept alive, since chains name them by address
         self._count = 0
 
     def number(self, start: FrameType | None) -> int:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any, Dict
+from typing import Any, Dict
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core.group_state import GroupState
 from ddpguard._capture.core.recorder import encode
+from ddpguard._capture.torch_types import DistributedDataParallel
 from ddpguard._model import view
-
-if TYPE_CHECKING:
-    from torch.nn.parallel import DistributedDataParallel
 
 
 class DdpState:

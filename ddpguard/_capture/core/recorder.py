@@ -6,22 +6,19 @@ import dataclasses
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, Tuple
+from typing import Tuple
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core import exceptions
 from ddpguard._capture.core.callsites import CallSites
 from ddpguard._capture.core.status import RankStatus
+from ddpguard._capture.torch_types import Event, Work
 from ddpguard._model import facts, view
 from ddpguard._model.errors import FindingError
 from ddpguard._model.training import NewCallOrder
 from ddpguard._record import layout
 from ddpguard._record.layout import CALL, CALLS_AT, POSITION, POSITIONS_AT, SLOTS, STATES_AT
 from ddpguard._record.writer import RecordWriter, encode_signature
-
-if TYPE_CHECKING:
-    from torch.cuda import Event
-    from torch.distributed import Work
 
 _CALL_SIZE = CALL.size
 _MOST_CALL_ORDERS, _NEW_ORDERS_KEPT = 4096, 32

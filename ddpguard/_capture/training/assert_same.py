@@ -12,6 +12,7 @@ from typing import Any, Callable, Iterator
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core import callsites
+from ddpguard._capture.torch_types import Module, Tensor
 from ddpguard._capture.training import fingerprints, nesting
 from ddpguard._capture.training.device_reads import DeviceReads
 from ddpguard._capture.training.history import History
@@ -54,7 +55,7 @@ def _spell(value: Any) -> str:
     return str.__str__(text)  # a subclass of str would bring code of its own
 
 
-def _parameters(module: Any) -> list[tuple[str, Any]]:
+def _parameters(module: Module) -> list[tuple[str, Any]]:
     return [(f".{name}", tensor) for name, tensor in module.named_parameters()]
 
 
@@ -82,11 +83,11 @@ def _measure(leaf: Any) -> tuple[str, Any]:
 
 
 def _spell_all(
-    reads: DeviceReads, value: Any, receive: Callable[[list[tuple[str, str]]], None]
+    reads: DeviceReads, value: object, receive: Callable[[list[tuple[str, str]]], None]
 ) -> None:
     """Give `receive` the path and the text of each leaf."""
     texts: list[tuple[str, str]] = []
-    numbers: dict[int, Any] = {}
+    numbers: dict[int, Tensor] = {}
     for path, leaf in _leaves(value):
         text, pair = nesting.tried(_measure, leaf) or (nesting.type_name(leaf), None)
         if pair is not None:
@@ -95,7 +96,7 @@ def _spell_all(
     missing = set(numbers)
 
     def collect(index: int) -> Callable[[Any], None]:
-        def fill(found: Any) -> None:
+        def fill(found: list[float]) -> None:
             path, text = texts[index]
             texts[index] = path, f"{text} with mean {found[1]:.5g} #{int(found[0]):x}"
             missing.discard(index)
@@ -141,7 +142,7 @@ class AssertedValues:
     def all(self) -> tuple[AssertedValue, ...]:
         return tuple(claim for kept in list(self._kept.values()) for claim in kept.items)
 
-    def add(self, name: str, value: Any, step: int) -> bool:
+    def add(self, name: str, value: object, step: int) -> bool:
         """Record a value. Return False if there is no room for another name."""
         site = dataclasses.replace(here := callsites.here(), frames=here.frames[:1])
         # By line too, so that a call on some ranks only cannot shift the others.

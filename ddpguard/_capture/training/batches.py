@@ -8,6 +8,7 @@ import zlib
 from typing import Any, Callable, Tuple
 
 from ddpguard._capture import torch_compat
+from ddpguard._capture.torch_types import Device, Tensor
 from ddpguard._capture.training import fingerprints, nesting
 from ddpguard._capture.training.device_reads import DeviceReads
 from ddpguard._model.training import UNREAD, Sample
@@ -23,7 +24,7 @@ def _leaves(inputs: Inputs) -> list[tuple[str, Any]]:
     return [(path, torch_compat.as_plain(value)) for path, value in found]
 
 
-def tensors_of(inputs: Inputs) -> list[tuple[str, Any]]:
+def tensors_of(inputs: Inputs) -> list[tuple[str, Tensor]]:
     return [leaf for leaf in _leaves(inputs) if torch_compat.is_readable(leaf[1])]
 
 
@@ -57,7 +58,7 @@ def _elements(value: Any) -> int:
         return 0
 
 
-def random_state(device: Any) -> Any:
+def random_state(device: Device) -> Any:
     """Return a copy of the generators' state, which is on the host. It draws no number."""
     torch = torch_compat.torch()
     generators = [torch.default_generator]

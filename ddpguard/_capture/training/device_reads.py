@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core.failsafe import Check
+from ddpguard._capture.torch_types import Tensor
 
 _MOST_PENDING = 4096
 
@@ -30,7 +31,7 @@ class DeviceReads:
         view._check, view._may_drop = check, may_drop
         return view
 
-    def read(self, tensor: Any, receive: Callable[[Any], None]) -> None:
+    def read(self, tensor: Tensor, receive: Callable[[Any], None]) -> None:
         """Give `receive` the `tolist()`: at once from the CPU, else later and in any thread."""
         if not tensor.is_cuda:
             receive(tensor.tolist())

@@ -7,6 +7,7 @@ from typing import Any, Callable, Sequence
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core.state import guard
+from ddpguard._capture.torch_types import Device, Tensor
 from ddpguard._capture.training.device_reads import DeviceReads
 
 ELEMENTS = 4096  # of each tensor, evenly spread, so the cost does not grow with the model
@@ -15,7 +16,7 @@ _NOISE_FLOOR = 1e-6
 _SUMS = 32
 
 
-def spread(tensor: Any, most: int = ELEMENTS) -> Any:
+def spread(tensor: Tensor, most: int = ELEMENTS) -> Tensor:
     """Return up to `most` elements: as a view, if the tensor is dense."""
     count = tensor.numel()
     stride = 1 if count <= most else -(-count // most) | 1  # odd, so as not to follow one column
@@ -25,7 +26,7 @@ def spread(tensor: Any, most: int = ELEMENTS) -> Any:
     return tensor.as_strided((-(-count // stride),), (stride,))
 
 
-def _project(tensors: Sequence[Any], with_sums: bool) -> Any:
+def _project(tensors: Sequence[Tensor], with_sums: bool) -> Any:
     """Return a row for each tensor, in float64, so that the order of summation does not show."""
     torch = torch_compat.torch()
     views = [spread(tensor) for tensor in tensors]
@@ -51,14 +52,16 @@ def _fingerprint(projection: float, squares: float) -> float:
 
 
 def take(
-    reads: DeviceReads, tensors: Sequence[Any], receive: Callable[[list[float]], None]
+    reads: DeviceReads, tensors: Sequence[Tensor | None], receive: Callable[[list[float]], None]
 ) -> None:
     """Give `receive` a number for each: NaN if it is not finite, 0 if it cannot be read."""
     _take(reads, tensors, False, lambda found, _: receive(found))
 
 
 def take_with_sums(
-    reads: DeviceReads, tensors: Sequence[Any], receive: Callable[[list[float], list[float]], None]
+    reads: DeviceReads,
+    tensors: Sequence[Tensor | None],
+    receive: Callable[[list[float], list[float]], None],
 ) -> None:
     """Do as `take` does, and add sums that are linear in the elements, so they show a direction."""
     _take(reads, tensors, True, receive)
@@ -70,7 +73,7 @@ def _take(
     with_sums: bool,
     receive: Callable[[list[float], list[float]], None],
 ) -> None:
-    places: dict[tuple[Any, Any], list[int]] = {}
+    places: dict[tuple[Device, object], list[int]] = {}
     for place, tensor in enumerate(tensors):
         if torch_compat.is_readable(tensor):
             places.setdefault((tensor.device, tensor.dtype), []).append(place)
@@ -106,13 +109,13 @@ def _take(
         receive(found, [])
 
 
-def exact_digest(tensor: Any) -> Any:
+def exact_digest(tensor: Tensor) -> Any:
     """Return an int64 scalar that depends on every byte and its place."""
     torch = torch_compat.torch()
     data = tensor.new_empty(tensor.shape).copy_(tensor).view(-1).view(torch.uint8)
     digest = torch.zeros((), dtype=torch.int64, device=data.device)
     mixed = torch.arange(1, min(len(data), _BYTES_AT_ONCE) + 1, device=data.device) * 2654435761
     weights = (mixed * mixed ^ (mixed >> 7)) | 1
-    for chunk in data.split(_BYTES_AT_ONCE):
+    for chunk in torch.split(data, _BYTES_AT_ONCE):
         digest = digest * 1000003 + (chunk * weights[: len(chunk)]).sum()
     return digest

@@ -7,6 +7,7 @@ from typing import Any, Callable
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core import callsites
+from ddpguard._capture.torch_types import Tensor
 from ddpguard._capture.training import batches
 from ddpguard._capture.training.device_reads import DeviceReads
 from ddpguard._model.facts import CallSite
@@ -24,7 +25,7 @@ class Losses:
     def __init__(self, reads: DeviceReads, on_bad: Callable[[], None]) -> None:
         self.bad: tuple[BadLoss, ...] = ()
         self._reads, self._on_bad = reads, on_bad
-        self._sums: list[Any] = []
+        self._sums: list[Tensor] = []
         self._passes: list[tuple[int, int, list[str] | None]] = []
         self._site: CallSite | None = None
 
@@ -36,7 +37,7 @@ class Losses:
         elif torch_compat.is_readable(loss := torch_compat.as_plain(loss)):
             self._sum(loss, inputs, update, step)
 
-    def _sum(self, loss: Any, inputs: batches.Inputs | None, update: int, step: int) -> None:
+    def _sum(self, loss: Tensor, inputs: batches.Inputs | None, update: int, step: int) -> None:
         if self._sums and self._sums[0].device != loss.device:
             self.flush()
         named = batches.tensors_of(inputs) if inputs else []
@@ -62,7 +63,9 @@ class Losses:
             stacked = torch_compat.torch().stack(sums)
             self._reads.read(stacked, lambda totals: self._receive(passes, totals))
 
-    def _receive(self, passes: list[tuple[int, int, list[str] | None]], totals: Any) -> None:
+    def _receive(
+        self, passes: list[tuple[int, int, list[str] | None]], totals: list[float]
+    ) -> None:
         rest = iter(totals)
         for update, step, names in passes:
             loss, inputs = next(rest), [(name, next(rest)) for name in names or ()]

@@ -12,6 +12,7 @@ from ddpguard._capture.core.ddp_state import DdpState, DdpStates
 from ddpguard._capture.core.events import BackwardPass
 from ddpguard._capture.core.patching import Function
 from ddpguard._capture.core.state import guard
+from ddpguard._capture.torch_types import Module, Optimizer
 from ddpguard._capture.training import checks, modes, unowned
 from ddpguard._capture.training.optimizers import Optimizers
 from ddpguard._capture.training.state import TrainingState
@@ -20,8 +21,6 @@ from ddpguard._model import facts
 from ddpguard._model.training import Load
 
 if TYPE_CHECKING:
-    from torch.nn import Module
-    from torch.optim import Optimizer
     from torch.utils.data import DistributedSampler
 
 

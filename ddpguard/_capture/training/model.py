@@ -14,6 +14,7 @@ from ddpguard._capture import torch_compat
 from ddpguard._capture.core.ddp_state import DdpState
 from ddpguard._capture.core.state import guard
 from ddpguard._capture.torch_compat import gradient_version
+from ddpguard._capture.torch_types import Optimizer, Tensor
 from ddpguard._capture.training import batches, checks, fingerprints, history, optimizers, unowned
 from ddpguard._capture.training.device_reads import DeviceReads
 from ddpguard._capture.training.finiteness import Losses
@@ -32,7 +33,7 @@ class TrackedModel:
     ) -> None:
         self.ddp_state, self.key = ddp_state, key
         self.parameters = ddp_state.parameters
-        self.optimizers: list[weakref.ref[Any]] = []
+        self.optimizers: list[weakref.ref[Optimizer]] = []
         self.step = self.reductions = 0
         self._reads, self._on_change = reads, on_change
         record = Weights(key, ddp_state.group.rank_ranges)
@@ -48,9 +49,9 @@ class TrackedModel:
         self._position = self._update = self._alone = self._checks = 0
         self._bypassed = self._unsynced = self._floats = self._probed_at = 0
         self._open = ""  # how the update so far went without a reduction, if it did
-        self._probed: list[Any] = []
-        self._probe: Any = None
-        self._random_state: Any = None  # before a forward pass that may be sampled
+        self._probed: list[Tensor] = []
+        self._probe: Tensor | None = None
+        self._random_state: Tensor | None = None  # before a forward pass that may be sampled
         self._exchanges = 0
         self.sampled: Sample | None = None  # until the next batch is fetched
         self._is_suspect = self._must_sample = self._has_joined = False
@@ -103,7 +104,7 @@ class TrackedModel:
             self._position = self._calls()
         return True
 
-    def after_backward(self, roots: Any) -> bool:
+    def after_backward(self, roots: object) -> bool:
         """Take the samples that are due, and return whether the pass ended in a reduction."""
         ddp_state, before = self.ddp_state, self._before
         is_reduced = ddp_state.reductions != self.reductions
@@ -131,7 +132,7 @@ class TrackedModel:
         return is_reduced
 
     @checks.LOSSES
-    def _note_loss(self, roots: Any, inputs: batches.Inputs | None) -> None:
+    def _note_loss(self, roots: object, inputs: batches.Inputs | None) -> None:
         self._losses.note(roots, inputs, self._update, self.step)
 
     @checks.LOSSES
@@ -165,7 +166,7 @@ class TrackedModel:
         return -1 if was_deferred else None
 
     def _take_samples(
-        self, inputs: batches.Inputs | None, roots: Any, is_reduced: bool, begins_update: bool
+        self, inputs: batches.Inputs | None, roots: object, is_reduced: bool, begins_update: bool
     ) -> None:
         alone = self._due(is_reduced, begins_update)
         if alone is not None:
@@ -193,7 +194,7 @@ class TrackedModel:
         with Unobserved():
             self._history.check_finite(self._tensors(), self.step, self._update)
 
-    def _choose_probed(self, tensors: list[Any]) -> None:
+    def _choose_probed(self, tensors: list[Tensor]) -> None:
         """Choose small tensors, since a view keeps the memory of one that the script replaces."""
         readable = filter(torch_compat.is_readable, tensors)
         small = [t for t in readable if t.numel() <= _SMALL and _has_small_storage(t)]
@@ -252,7 +253,9 @@ class TrackedModel:
         with Unobserved():
             self._history.sample_at_rest(self._tensors(), moment)
 
-    def watch_unowned(self, optimizer: Any, parameters: list[Any], is_lasting: bool) -> None:
+    def watch_unowned(
+        self, optimizer: Optimizer, parameters: list[Tensor], is_lasting: bool
+    ) -> None:
         """Begin to sample these parameters in this pass, before the optimizer can change them."""
         key = f"{self.key}|{len(parameters)}|{sum(p.numel() for p in parameters)}"
         if key in self._unowned:

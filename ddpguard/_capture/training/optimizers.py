@@ -7,6 +7,7 @@ from typing import Any, Iterable, Iterator
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core.state import guard
+from ddpguard._capture.torch_types import Optimizer, Tensor
 
 _MOST_OPTIMIZERS, _MOST_VALUES, _LONGEST_SETTINGS = 16, 4, 240
 # These choose a kernel or repeat `lr`; they do not change the result.
@@ -16,9 +17,9 @@ _IRRELEVANT = frozenset(["params", "foreach", "fused", "capturable", "initial_lr
 class Optimizers:
     def __init__(self) -> None:
         self.changes = 0
-        self._known: list[weakref.ref[Any]] = []
+        self._known: list[weakref.ref[Optimizer]] = []
 
-    def add(self, optimizer: Any) -> None:
+    def add(self, optimizer: Optimizer) -> None:
         self.changes += 1
         if not any(known is optimizer for known in self.living()):
             alive = [known for known in self._known if known() is not None]
@@ -26,11 +27,11 @@ class Optimizers:
                 guard.note_unchecked(f"only the latest {_MOST_OPTIMIZERS} optimizers are checked")
             self._known = [*alive, weakref.ref(optimizer)][-_MOST_OPTIMIZERS:]
 
-    def living(self) -> list[Any]:
+    def living(self) -> list[Optimizer]:
         return [optimizer for known in self._known if (optimizer := known()) is not None]
 
 
-def _groups(optimizer: Any) -> list[dict[Any, Any]]:
+def _groups(optimizer: Optimizer) -> list[dict[Any, Any]]:
     """Return its parameter groups without running a property, also if it is half built."""
     groups = object.__getattribute__(optimizer, "__dict__").get("param_groups")
     listed: Any = groups if type(groups) in (list, tuple) else ()
@@ -42,11 +43,11 @@ def _listed(group: dict[Any, Any], key: str) -> Any:
     return group[key] if type(group.get(key)) in (list, tuple) else ()
 
 
-def parameters_of(optimizer: Any) -> Iterator[Any]:
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
     return (p for group in _groups(optimizer) for p in _listed(group, "params"))
 
 
-def names_in(optimizer: Any) -> Iterator[tuple[str, Any]]:
+def names_in(optimizer: Optimizer) -> Iterator[tuple[str, Tensor]]:
     """Yield the parameters that it was given by name."""
     for group in _groups(optimizer):
         yield from zip(_listed(group, "param_names"), _listed(group, "params"))
@@ -69,7 +70,7 @@ def _spell_number(value: Any) -> str | None:
     return f"{value:g}" if kind is int and value.bit_length() < 1000 else None
 
 
-def describe(chosen: Iterable[Any]) -> str:
+def describe(chosen: Iterable[Optimizer]) -> str:
     values: dict[str, dict[str, None]] = {}
     for optimizer in chosen:
         values.setdefault("optimizer", {})[type(optimizer).__name__] = None

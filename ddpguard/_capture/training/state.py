@@ -7,13 +7,14 @@ import functools
 import threading
 import time
 import weakref
-from typing import Any, ContextManager
+from typing import ContextManager
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core.ddp_state import DdpState, DdpStates
 from ddpguard._capture.core.failsafe import Check
 from ddpguard._capture.core.recorder import Recorder
 from ddpguard._capture.core.state import guard
+from ddpguard._capture.torch_types import Optimizer
 from ddpguard._capture.training import checks, optimizers, unowned
 from ddpguard._capture.training.assert_same import AssertedValues
 from ddpguard._capture.training.device_reads import DeviceReads
@@ -119,7 +120,9 @@ class TrainingState:
             guard.note_unchecked(f"a model's optimizers are checked for {_MOST_SCANS} changes only")
 
     @checks.OPTIMIZERS
-    def _match_optimizers(self, models: list[TrackedModel]) -> list[tuple[Any, list[TrackedModel]]]:
+    def _match_optimizers(
+        self, models: list[TrackedModel]
+    ) -> list[tuple[Optimizer, list[TrackedModel]]]:
         """Tell each model its optimizers, and return each optimizer's models."""
         owners = {id(p()): model for model in models for p in model.parameters}
         matches = [
@@ -135,7 +138,7 @@ class TrainingState:
 
     @checks.UNOWNED
     def _find_unowned(
-        self, models: list[TrackedModel], matches: list[tuple[Any, list[TrackedModel]]]
+        self, models: list[TrackedModel], matches: list[tuple[Optimizer, list[TrackedModel]]]
     ) -> None:
         ddp_states = [*self.models, *guard.process.part(DdpStates).values()]
         spoken_for = {id(p()) for ddp_state in ddp_states for p in ddp_state.parameters}

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import statistics
 import time
-from typing import Any, Callable
+from typing import Callable
 
 from ddpguard._capture.core.recorder import Recorder
+from ddpguard._capture.torch_types import Event
 from ddpguard._capture.training.device_reads import DeviceReads
 from ddpguard._capture.training.history import RUN, TIMED
 from ddpguard._model.training import StepTiming
@@ -31,7 +32,7 @@ class Stopwatch:
         self.loading = 0.0
         self._recorder, self._reads, self._on_change = recorder, reads, on_change
         self._steps: list[tuple[float, float, float]] = []
-        self._spans: list[list[tuple[Any, Any]]] = []
+        self._spans: list[list[tuple[Event, Event]]] = []
         self._began: tuple[float, float, int] | None = None
         self._reductions = 0
         self._ended_at: float | None = None

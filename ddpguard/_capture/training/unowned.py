@@ -8,6 +8,7 @@ import weakref
 from typing import Any, Container, Iterator
 
 from ddpguard._capture import torch_compat
+from ddpguard._capture.torch_types import Module, Optimizer, Tensor
 from ddpguard._capture.training.optimizers import names_in, parameters_of
 from ddpguard._capture.training.weights import WeightHistory
 from ddpguard._record import frames
@@ -16,7 +17,7 @@ _OUTLIVES_AN_INNER_LOOP = 64  # updates
 _BUILT_IN = (types.GetSetDescriptorType, types.MemberDescriptorType)
 
 
-def find(optimizer: Any, owned: Container[int]) -> list[Any]:
+def find(optimizer: Optimizer, owned: Container[int]) -> list[Tensor]:
     parameters = parameters_of(optimizer)
     return [p for p in parameters if id(p) not in owned and torch_compat.is_whole_parameter(p)]
 
@@ -27,15 +28,15 @@ class Unowned:
     def __init__(
         self,
         weights: WeightHistory,
-        optimizer: Any,
-        parameters: list[Any],
+        optimizer: Optimizer,
+        parameters: list[Tensor],
         update: int,
         is_lasting: bool,
     ) -> None:
         self.weights, self.optimizer, self.is_lasting = weights, weakref.ref(optimizer), is_lasting
         self._chosen, self._born = [id(parameter) for parameter in parameters], update
 
-    def tensors(self, optimizer: Any, update: int) -> list[Any]:
+    def tensors(self, optimizer: Optimizer, update: int) -> list[Tensor | None]:
         self.is_lasting |= update >= self._born + _OUTLIVES_AN_INNER_LOOP
         present = {id(parameter): parameter for parameter in parameters_of(optimizer)}
         return [present.get(number) for number in self._chosen]
@@ -51,7 +52,7 @@ def _attributes(value: Any) -> dict[Any, Any]:
     return dict(dict.items(slot.__get__(value)))
 
 
-def parameters_in(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def parameters_in(module: object, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     """Yield what `named_parameters` would, without calling a method that a script may override."""
     unseen, seen = [(f"{prefix}." if prefix else "", module)], set()
     for path, each in unseen:
@@ -81,7 +82,7 @@ def _globals() -> Iterator[tuple[str, Any]]:
         yield from ((f"{variable}.{n}", item) for n, item in attributes if type(n) is str)
 
 
-def name(parameters: list[Any], wrapped: Any, optimizer: Any) -> list[str]:
+def name(parameters: list[Tensor], wrapped: Module | None, optimizer: Optimizer) -> list[str]:
     """Find a name for each, or describe it. `wrapped` is the module inside DDP, or None."""
     module = torch_compat.torch().nn.Module
     names: dict[int, str] = {}

@@ -7,6 +7,7 @@ import math
 from typing import Any, Callable, Sequence
 
 from ddpguard._capture.core import callsites
+from ddpguard._capture.torch_types import Tensor
 from ddpguard._capture.training import fingerprints
 from ddpguard._capture.training.device_reads import DeviceReads
 from ddpguard._capture.training.history import History
@@ -42,7 +43,7 @@ class WeightHistory:
         self._never_finite: set[int] | None = None  # such as masked logits
         self._finite_at = 0
 
-    def sample(self, tensors: Sequence[Any], moment: Sample, update: int) -> None:
+    def sample(self, tensors: Sequence[Tensor | None], moment: Sample, update: int) -> None:
         if not self.record.site.frames:
             self._change(site=callsites.here())
 
@@ -54,7 +55,7 @@ class WeightHistory:
 
         fingerprints.take_with_sums(self._reads, tensors, receive)
 
-    def sample_at_rest(self, tensors: Sequence[Any], moment: Sample) -> None:
+    def sample_at_rest(self, tensors: Sequence[Tensor | None], moment: Sample) -> None:
         def receive(parts: list[float], sums: list[float]) -> None:
             rested = with_fingerprints(moment, parts, sums)
             self._history.numbered = tuple(
@@ -67,21 +68,21 @@ class WeightHistory:
 
         fingerprints.take_with_sums(self._reads, tensors, receive)
 
-    def sample_final(self, tensors: Sequence[Any], moment: Sample, update: int) -> None:
+    def sample_final(self, tensors: Sequence[Tensor | None], moment: Sample, update: int) -> None:
         def receive(parts: list[float]) -> None:
             if self._is_finite(parts, moment.step, update):
                 self._change(final=with_fingerprints(moment, parts, []))
 
         fingerprints.take(self._reads, tensors, receive)
 
-    def sample_last(self, probe: Any, moment: Sample) -> None:
+    def sample_last(self, probe: Tensor, moment: Sample) -> None:
         def receive(parts: list[float]) -> None:
             if math.isfinite(parts[0]):
                 self._change(last=dataclasses.replace(moment, total=parts[0]))
 
         fingerprints.take(self._reads, [probe], receive)
 
-    def check_finite(self, tensors: Sequence[Any], step: int, update: int) -> None:
+    def check_finite(self, tensors: Sequence[Tensor | None], step: int, update: int) -> None:
         def receive(parts: list[float]) -> None:
             self._is_finite(parts, step, update)
 
