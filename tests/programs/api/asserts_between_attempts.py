@@ -10,6 +10,7 @@ import ddpguard
 rank = int(os.environ["RANK"])
 for attempt in range(2):
     ddpguard.assert_same(size=attempt * rank if variant() == "differs" else attempt)  # here
-    start(init_method=f"file://{os.getcwd()}/store{attempt}", rank=rank, world_size=2)
+    store = f"file://{os.getcwd()}/{variant()}{attempt}"  # a stopped job leaves its file behind
+    start(init_method=store, rank=rank, world_size=2)
     dist.barrier()
     dist.destroy_process_group()
