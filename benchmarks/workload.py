@@ -4,7 +4,6 @@ import itertools
 import os
 import signal
 import sys
-import threading
 import time
 
 import torch
@@ -86,7 +85,7 @@ def timed(count):
 
 def answer(request, *words):
     if request == "threads":
-        return [thread.native_id for thread in threading.enumerate() if thread.name == "ddpguard"]
+        return [switch.heartbeat_thread()]
     dist.barrier()
     if request == "fault":
         return fault()
