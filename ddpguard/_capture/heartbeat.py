@@ -7,16 +7,19 @@ import dataclasses
 import threading
 import time
 
+from ddpguard._capture.comms.async_sends import AsyncSends
 from ddpguard._capture.comms.ddp_backward import RunningPasses
+from ddpguard._capture.comms.gpu_waits import GpuWaits
 from ddpguard._capture.comms.group_creation import BackendThreads
 from ddpguard._capture.comms.queues import Queues
+from ddpguard._capture.comms.streams import Streams
 from ddpguard._capture.core import exceptions
 from ddpguard._capture.core.failsafe import CALLS, ESSENTIAL, Check
 from ddpguard._capture.core.state import Attempt, guard
 from ddpguard._capture.process import signals, threads
 from ddpguard._capture.training.state import TrainingState
 from ddpguard._linux import background
-from ddpguard._model import view
+from ddpguard._model import facts, view
 from ddpguard._record import layout
 
 _PERIOD, _PERIOD_WHILE_BUSY = 0.2, 0.4
@@ -29,6 +32,8 @@ class Heartbeat:
         assert attempt.recorder and attempt.link
         self._recorder, self._link, self._status = attempt.recorder, attempt.link, attempt.status
         self._queues, self._passes = attempt.part(Queues), attempt.part(RunningPasses)
+        self._streams, self._sends = attempt.part(Streams), attempt.part(AsyncSends)
+        self._gpu_waits, self._gpu_wait = attempt.part(GpuWaits), facts.Stacks().gpu_wait
         self._training = attempt.part(TrainingState)
         self._stopping = threading.Lock()  # held until then; far cheaper to wait on than an Event
         self._stopping.acquire()
@@ -48,10 +53,15 @@ class Heartbeat:
 
     def refresh(self, at_once: bool) -> None:
         """Write what is known of queued calls and of training. Any thread may call it."""
-        CALLS(self._queues.poll)()
+        self._poll_calls()
         self._training.publish(self._recorder, at_once)
         if at_once:
             self._beat()
+
+    @CALLS
+    def _poll_calls(self) -> None:
+        self._queues.poll()
+        self._streams.poll()
 
     def _run(self) -> None:
         while guard.on and not self._stopping.acquire(timeout=self._period):
@@ -65,12 +75,15 @@ class Heartbeat:
         if has_moved:
             self._moved_at, self._calls = now, recorder.count
         # Each waking takes the GIL from the script, but queued calls are seen to end only here.
-        self._period = _PERIOD_WHILE_BUSY if has_moved and not self._queues.is_used else _PERIOD
+        has_queues = self._queues.is_used or self._streams.by_number
+        self._period = _PERIOD_WHILE_BUSY if has_moved and not has_queues else _PERIOD
         is_quiet = now - self._moved_at >= _QUIET_AFTER
         # A job that is making calls needs no proof of a deadlock, so its threads are not read.
         self._other_threads = not is_quiet or self._read_threads(now) is not False
         if not is_quiet:
             self._abandoned.clear()
+            self._gpu_wait = None
+        self._sends.poll(self._streams, host_waits=self._gpu_wait is not None)
         if not CALLS.is_on:
             for slot in recorder.slots_in(view.BLOCKED) + recorder.slots_in(view.QUEUED):
                 recorder.give_up(slot)
@@ -95,14 +108,18 @@ class Heartbeat:
         for slot in abandoned & self._abandoned:
             recorder.give_up(slot)
         self._abandoned = abandoned
-        if self._stacks_at <= self._moved_at or now - self._stacks_at > _STACKS_EVERY:
+        before = self._gpu_wait
+        self._gpu_wait = self._gpu_waits.current(threads.main_frame(), self._calls, now)
+        has_changed = self._stacks_at <= self._moved_at or bool(before) != bool(self._gpu_wait)
+        if has_changed or now - self._stacks_at > _STACKS_EVERY:
             self._publish_stacks()
         waiting = {thread for thread in waiters.values() if thread is not None}
         of_backends = set(guard.process.part(BackendThreads).threads)
-        return threads.others_could_call(waiting | self._passes.waiting_threads(), of_backends)
+        waiting |= self._passes.waiting_threads()
+        return threads.others_could_call(waiting, of_backends, set(recorder.autograd_threads))
 
     def _publish_stacks(self) -> None:
-        stacks, writer = threads.stacks(), self._recorder.writer
+        stacks, writer = threads.stacks(self._gpu_wait), self._recorder.writer
         self._stacks_at = stacks.at
         if not writer.publish(layout.STACKS_AREA, stacks):
             writer.publish(
@@ -119,7 +136,7 @@ class Heartbeat:
                 now,
                 time.time(),
                 self._awake_since,
-                self._queues.progress_at,
+                max(self._queues.progress_at, self._streams.progress_at),
                 self._task.native_id if signals.can_dump() else 0,
                 self._other_threads,
                 bool(guard.callbacks),

@@ -11,7 +11,7 @@ from typing import Any
 
 from ddpguard._capture import heartbeat, patches, torch_compat
 from ddpguard._capture.comms import functional, group_creation, groups
-from ddpguard._capture.core import events
+from ddpguard._capture.core import accelerator, events
 from ddpguard._capture.core.failsafe import ESSENTIAL
 from ddpguard._capture.core.state import guard
 from ddpguard._capture.process import attempts, devices, exits, setup, signals, stack_publisher
@@ -85,4 +85,5 @@ def _after_fork() -> None:
     fork = devices.latest_fork()
     guard.forget_parent(facts.Devices(fork=fork))
     background.forget_parent()
+    accelerator.forget_parent()
     ESSENTIAL(signals.forget_parent)()

@@ -11,7 +11,16 @@ import sys
 from typing import NamedTuple
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.comms import ddp, ddp_backward, group_creation, groups, process_group
+from ddpguard._capture.comms import (
+    ddp,
+    ddp_backward,
+    gpu_waits,
+    group_creation,
+    groups,
+    process_group,
+    streams,
+)
+from ddpguard._capture.core import accelerator
 from ddpguard._capture.core.patching import Wrap, after, before, patch
 from ddpguard._capture.core.state import guard
 from ddpguard._capture.process import devices, exits, loaders, local_rank, setup
@@ -31,8 +40,10 @@ _C10D = torch_compat.C10D
 _GROUP, _WORK = "torch.distributed:ProcessGroup", "torch._C._distributed_c10d:Work"
 _DDP, _REDUCER = "torch.nn.parallel:DistributedDataParallel", "torch.distributed:Reducer"
 _MODULE, _OPTIMIZER = "torch.nn:Module", "torch.optim:Optimizer"
+_NCCL, _BACKEND = "torch.distributed:ProcessGroupNCCL", "torch._C._distributed_c10d:Backend"
 _SAMPLER = "torch.utils.data.distributed:DistributedSampler"
-_SET_TIMEOUT = after(groups.after_set_timeout)
+_SET_TIMEOUT, _ABORT = after(groups.after_set_timeout), before(groups.before_abort)
+_SET_STREAM = after(gpu_waits.after_set_stream)
 
 PATCHES = (
     # Set-up and exit
@@ -52,7 +63,14 @@ PATCHES = (
     Patch(_C10D, "shrink_group", after(setup.after_shrink), optional=True, everywhere=True),
     Patch(_C10D, "_set_pg_timeout", _SET_TIMEOUT, optional=True, everywhere=True),
     Patch(_C10D, "set_timeout", _SET_TIMEOUT, optional=True, everywhere=True),
-    Patch(_GROUP, "set_timeout", _SET_TIMEOUT, optional=True),
+    *(
+        Patch(owner, "set_timeout", _SET_TIMEOUT, optional=True)
+        for owner in (_GROUP, _BACKEND, _NCCL)
+    ),
+    Patch(_NCCL, "_set_default_timeout", _SET_TIMEOUT, optional=True),
+    *(Patch(owner, "abort", _ABORT, optional=True) for owner in (_GROUP, _BACKEND, _NCCL)),
+    Patch(_NCCL, "_group_start", before(groups.before_raw_nccl_call), optional=True),
+    Patch(_BACKEND, "eager_connect_single_device", groups.wrap_eager_connect, optional=True),
     # Calls
     *(
         Patch(_GROUP, name, wrap, optional=name != "allreduce")
@@ -61,6 +79,12 @@ PATCHES = (
     *(Patch(_WORK, name, wrap) for name, wrap in process_group.WORK_WRAPPERS.items()),
     Patch(
         _C10D, "_time_estimator", process_group.wrap_time_estimator, optional=True, everywhere=True
+    ),
+    Patch(
+        "torch._C",
+        "_accelerator_synchronizeDevice",
+        gpu_waits.wrap_accelerator_synchronize,
+        optional=True,
     ),
     # DDP
     Patch("torch.distributed", "_broadcast_coalesced", ddp.wrap_broadcast),
@@ -94,6 +118,14 @@ GPU_PATCHES = (
     ),
     Patch(_MODULE, "cuda", devices.placing(".cuda()", 1)),
     Patch(_MODULE, "to", devices.placing(".to()", 1)),
+    Patch("torch._C", "_cuda_synchronize", gpu_waits.wrap_cuda_synchronize, optional=True),
+    Patch("torch.cuda:Stream", "synchronize", gpu_waits.wrap_stream_synchronize),
+    Patch("torch._C", "_cuda_setStream", _SET_STREAM, optional=True),
+    Patch("torch._C", "_accelerator_setStream", _SET_STREAM, optional=True),
+    Patch("torch.cuda:Event", "record", after(streams.after_event_record)),
+    Patch("torch.cuda:Event", "wait", after(streams.after_event_wait)),
+    Patch("torch.cuda:CUDAGraph", "capture_begin", accelerator.wrap_capture_begin),
+    Patch("torch.cuda:CUDAGraph", "capture_end", accelerator.wrap_capture_end),
     Patch("os:_Environ", "__setitem__", before(devices.before_environment_write)),
     Patch("os:_Environ", "__delitem__", before(devices.before_environment_write)),
 )

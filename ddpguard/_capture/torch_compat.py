@@ -6,31 +6,38 @@ Nothing here starts CUDA, and nothing imports a part of torch that the job has n
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import functools
 import inspect
+import json
 import sys
-import threading
 import weakref
 from types import FrameType
 from typing import Any, Callable, Iterator, NamedTuple
-
-from ddpguard._capture.torch_types import Event
-from ddpguard._linux import background
 
 C10D = "torch.distributed.distributed_c10d"
 PRETEND_BACKENDS = ("fake", "threaded")  # their ranks are not processes
 LAZY_CUDA_INIT = "_lazy_init"
 MODULE_CALL = "_call_impl"
-FUNCTIONAL = "_c10d_functional"
+FUNCTIONAL_OPERATORS = (
+    *(
+        f"_c10d_functional::{name}{suffix}"
+        for name in ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "broadcast")
+        for suffix in ("", "_", "_out", "_coalesced", "_coalesced_")
+    ),
+    *(
+        f"_c10d_functional::{name}"
+        for name in ("all_to_all_single", "wait_tensor", "isend", "irecv", "batch_p2p_ops")
+    ),
+    "_dtensor::shard_dim_alltoall",
+)
 _STATE_SYNC_FUNCTIONS = ("_sync_module_states", "_sync_params_and_buffers")
-_RELAXED_CAPTURE_MODE = 2
 
 
 class GroupInfo(NamedTuple):
     name: str
     ranks: list[int]  # global ranks
     backend: str
+    is_nccl: bool  # ProcessGroupNCCL runs its calls on a GPU, and not a variant of it
+    bound_device: Any  # its `device_id`
 
 
 def torch() -> Any:
@@ -85,9 +92,34 @@ def describe_group(group: Any) -> GroupInfo | None:
     backend = str(entry[0])
     if backend == "undefined":
         backend = str(c10d().get_backend_config(group))
+    is_nccl = type(cuda_backend(group)).__name__ == "ProcessGroupNCCL"
+    rest = backend.lower(), is_nccl, getattr(group, "bound_device_id", None)
     if group is distributed().group.WORLD:  # after `shrink_group` torch lists the old ranks
-        return GroupInfo("0", list(range(len(ranks))), backend.lower())
-    return GroupInfo(str(name), sorted(ranks, key=ranks.get), backend.lower())
+        return GroupInfo("0", list(range(len(ranks))), *rest)
+    return GroupInfo(str(name), sorted(ranks, key=ranks.get), *rest)
+
+
+def cuda_backend(group: Any) -> Any:
+    """Return what runs the group's calls on CUDA tensors, without the wrapper of debug mode."""
+    with contextlib.suppress(AttributeError, RuntimeError):  # in old torch, the group itself does
+        group = group._get_backend(torch().device("cuda"))
+    return getattr(group, "wrapped_pg", group)
+
+
+def eager_groups_carry_messages() -> bool:
+    """Return whether unbatched messages use the group's communicator if it has a `device_id`."""
+    return tuple(map(int, torch().__version__.split(".")[:2])) >= (2, 8)
+
+
+def splits_new_groups() -> bool:
+    """Return whether `new_group` splits its NCCL communicator from the default group's."""
+    default, source = distributed().group.WORLD, getattr(c10d(), "_get_split_source", None)
+    described = describe_group(default)
+    return (
+        bool(described and described.is_nccl and described.bound_device and source(default))
+        if source
+        else False
+    )
 
 
 def known_groups() -> list[Any]:
@@ -121,24 +153,23 @@ def resolve_group(name_or_group: Any) -> Any:
     return name_or_group
 
 
-def functional_operators() -> Iterator[tuple[str, Any]]:
-    """Yield the functional collectives with one native implementation for all devices."""
-    namespace = getattr(torch().ops, FUNCTIONAL)
-    names = ["all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"]
-    names += [name + suffix for name in names for suffix in ("_", "_out", "_coalesced")]
-    names += [
-        "all_reduce_coalesced_",
-        "all_to_all_single",
-        "broadcast",
-        "broadcast_",
-        "wait_tensor",
-    ]
+def functional_operators() -> Iterator[tuple[str, str, Any]]:
+    """Yield the namespace, name and operator of each that has one kernel for all devices."""
     has_kernel = torch()._C._dispatch_has_kernel_for_dispatch_key
-    for name in [*names, "isend", "irecv", "batch_p2p_ops"]:
-        full = f"{FUNCTIONAL}::{name}"
-        is_native = hasattr(namespace, name) and has_kernel(full, "CompositeExplicitAutograd")
-        if is_native and not has_kernel(full, "CPU") and not has_kernel(full, "CUDA"):
-            yield name, getattr(namespace, name).default
+    for full in FUNCTIONAL_OPERATORS:
+        namespace, name = full.split("::")
+        operator = getattr(getattr(torch().ops, namespace), name, None)
+        is_native = operator is not None and has_kernel(full, "CompositeExplicitAutograd")
+        if operator and is_native and not has_kernel(full, "CPU") and not has_kernel(full, "CUDA"):
+            yield namespace, name, operator.default
+
+
+def accelerator_dispatch_keys() -> list[str]:
+    module = getattr(torch(), "accelerator", None)
+    current = module.current_accelerator() if module else None
+    return sorted(
+        {"CUDA", torch()._C._dispatch_key_for_device(current.type) if current else "CUDA"}
+    )
 
 
 def argument_names(operator: Any) -> list[str]:
@@ -155,8 +186,8 @@ def storage_identity(tensor: Any) -> int:
 
 def is_placeholder(tensor: Any) -> bool:
     """Return whether it is a tensor without data, as tracing passes."""
-    if type(tensor) is autograd.tensor:
-        return False
+    if tensor.is_meta or type(tensor) is autograd.tensor:
+        return bool(tensor.is_meta)
     names = (kind.__name__ for kind in type(tensor).__mro__)
     return any(name in ("FakeTensor", "FunctionalTensor") for name in names)
 
@@ -204,6 +235,13 @@ class Autograd:
 
 
 autograd = Autograd()
+
+
+def is_in_backward(innermost: FrameType | None) -> bool:
+    """Return whether a thread whose stack ends in this frame is inside autograd's engine."""
+    if innermost is None or "/torch/autograd/" not in innermost.f_code.co_filename:
+        return False
+    return innermost.f_code.co_name in ("_engine_run_backward", "backward", "grad")
 
 
 def gradient_version(parameter: Any) -> tuple[int, int] | None:
@@ -348,31 +386,30 @@ def reduction_is_unfinished(ddp: Any) -> bool:
     return False
 
 
-def current_stream(device_index: int) -> int:
-    return int(torch()._C._cuda_getCurrentRawStream(device_index))
+def cuda_stream_functions() -> tuple[Callable[[int], int], Callable[[], bool], Callable[..., None]]:
+    """Return those that give the raw current stream, see a graph capture, and record an event."""
+    core = torch()._C
+    stream_id = getattr(core, "_cuda_getCurrentRawStream", None)
+    return (
+        stream_id or (lambda index: torch().cuda.current_stream(index).cuda_stream),
+        core._cuda_isCurrentStreamCapturing,
+        core._CudaEventBase.record,
+    )
 
 
-def record_event(device: int, event: Event | None = None, enable_timing: bool = False) -> Event:
-    """Record an event, a new one by default, in the device's current stream."""
-    cuda = torch().cuda
-    if event is None:
-        event = cuda.Event(enable_timing=True) if enable_timing else cuda.Event()
-    event.record(cuda.current_stream(device))
-    return event
+def select_cuda_device(index: int) -> None:
+    torch()._C._cuda_setDevice(index)
 
 
-def prepare_polling(device: int) -> None:
-    """Keep a background thread's queries from starting GPU 0, or spoiling a graph capture."""
-    if background.is_background_thread(threading.get_ident()):
-        torch()._C._cuda_setDevice(device)
-        _capture_mode_setter()(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE)))
+def current_cuda_device() -> int:
+    return int(torch()._C._cuda_getDevice())
 
 
-@functools.lru_cache(maxsize=None)
-def _capture_mode_setter() -> Any:
-    if torch().version.hip:
-        return ctypes.CDLL("libamdhip64.so").hipThreadExchangeStreamCaptureMode
-    return ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+def active_nccl_entries() -> list[dict[str, Any]]:
+    """Return Flight Recorder's entries of the calls that have not ended, if it is on."""
+    dump = getattr(torch()._C._distributed_c10d, "_dump_nccl_trace_json", None)
+    found: list[dict[str, Any]] = json.loads(dump(True, True)).get("entries", []) if dump else []
+    return found
 
 
 def is_capturing_graph() -> bool:

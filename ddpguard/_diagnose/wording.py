@@ -7,7 +7,7 @@ import re
 from typing import Iterable, Sequence
 
 from ddpguard._model import view
-from ddpguard._model.facts import Block, CallSite, Channel, Frame, Raised
+from ddpguard._model.facts import AUTOGRAD_THREAD, Block, CallSite, Channel, Frame, Raised
 from ddpguard._model.finding import Location, Stack
 from ddpguard._model.majority import grouped as grouped
 from ddpguard._model.ranks import name_ranks
@@ -130,6 +130,23 @@ def locate_all(places: Iterable[tuple[int, CallSite | None, str]]) -> list[Locat
 
 def locate_calls(calls: Iterable[tuple[Rank, Call]]) -> list[Location]:
     return locate_all((rank.rank, call.site, doing(call)) for rank, call in calls)
+
+
+def locate_gpu_waits(ranks: Iterable[Rank]) -> list[Location]:
+    """Locate the lines on which hosts wait for their GPUs."""
+    return locate_all(
+        (rank.rank, rank.stacks.threads[0].site, f"`{rank.gpu_wait.how}` waits for the GPU")
+        for rank in ranks
+        if rank.gpu_wait and rank.stacks.threads
+    )
+
+
+def stacks_in_backward(rank: Rank) -> list[Stack]:
+    return [
+        stack(f"rank {rank.rank}, {thread.name}", thread.site)
+        for thread in rank.stacks.threads[:1]
+        if thread.name == AUTOGRAD_THREAD
+    ]
 
 
 def line_key(site: CallSite | None) -> tuple[tuple[str, int], ...]:

@@ -20,6 +20,7 @@ FIRST_CALL = (
     "try NCCL_P2P_DISABLE=1, and if that helps turn off ACS/IOMMU; between hosts set "
     "NCCL_SOCKET_IFNAME to an interface that all reach; NCCL_DEBUG=INFO shows its choices"
 )
+FAILED_LINK = "look for a failed link, switch or GPU (`dmesg`, Xid errors)"
 LATER_CALL = (
     "look for a failed link, switch or GPU (`dmesg`, Xid errors), or a kernel that never ends"
 )
@@ -59,6 +60,10 @@ FREE_PORT = (
 UNUSED = (
     "pass find_unused_parameters=True to DDP; or freeze these parameters before wrapping, "
     "or add 0 times their output to the loss"
+)
+OWN_GPU = (
+    "give each rank its own GPU: call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) "
+    "first, and use that device"
 )
 SAME_GROUPS = "call new_group on every rank, members or not, for every group and in one order"
 GPU_HOLDER = "see who holds it with `nvidia-smi`; ranks of an earlier job may still be alive"

@@ -9,6 +9,8 @@ from typing import Dict, List, Optional, Tuple
 from ddpguard._model.ranks import parse_ranges
 from ddpguard._model.settings import Settings
 
+AUTOGRAD_THREAD = "autograd's device thread"  # the `Thread` that stands for the main one
+
 # Status.phase
 STARTING = "starting"  # has not asked for a group
 SETUP = "setup"  # inside init_process_group, or failed there
@@ -83,6 +85,9 @@ class Channel:
     source: Optional[int] = None  # None in a point-to-point channel: any sender
     target: Optional[int] = None
     tag: int = 0
+    # NCCL runs all calls of a communicator in the order of issue. Empty where that is not known.
+    communicator: str = ""
+    eager: bool = False  # the communicator was built with the group, and not at its first call
 
     @property
     def members(self) -> Tuple[int, ...]:
@@ -112,8 +117,22 @@ def channel_key(group: str, ranks: str, backend: str) -> str:
 
 
 def message_key(collectives: str, source: Optional[int], target: Optional[int], tag: int) -> str:
-    """Build the key of a point-to-point channel from the `channel_key` of its group."""
+    """Build the key of a point-to-point channel from that of its group, or its communicator."""
     return f"{collectives}|{source}>{target}|{tag}"
+
+
+def communicator_key(collectives: str, number: int) -> str:
+    """Build the key of a group's communicator for the `number`-th GPU that a rank uses on it."""
+    return collectives if number == 1 else f"{collectives}#{number}"
+
+
+def pair_key(collectives: str, one: int, other: int) -> str:
+    """Build the key of the communicator that NCCL makes for the messages of two ranks."""
+    return f"{collectives}/{min(one, other)}:{max(one, other)}"
+
+
+def is_on(communicator: str, key: str) -> bool:
+    return key == communicator or key.startswith(f"{communicator}|")
 
 
 def members_in(key: str) -> Tuple[int, ...]:
@@ -251,10 +270,23 @@ class Thread:
 
 
 @dataclass(frozen=True)
+class GpuWait:
+    """The script's thread waits until a GPU has done its queued work."""
+
+    how: str  # the function that waits, such as "synchronize" or "item"
+    device: int
+    stream: int  # 0: all streams of the device, also the backend's own
+    calls: int  # that the rank had made by then
+    after: int = 0  # the index of a call that an event of the script's puts ahead in that stream
+    seconds: float = 0.0  # as of `Stacks.at`
+
+
+@dataclass(frozen=True)
 class Stacks:
     at: float = 0.0
     threads: Tuple[Thread, ...] = ()  # the main thread first
     handling: Optional[Raised] = None
+    gpu_wait: Optional[GpuWait] = None
 
 
 @dataclass(frozen=True)
@@ -294,7 +326,7 @@ class Placement:
     site: CallSite = CallSite()
     failed: bool = False
     committed: bool = False  # it reached DDP or an NCCL call...
-    group: str = ""  # ...on this group
+    group: str = ""  # ...on this communicator
 
 
 @dataclass(frozen=True)
@@ -352,6 +384,7 @@ class Status:
     handling: Optional[Raised] = None  # in flight during the latest call that had one
     failure: Optional[Raised] = None  # of the latest call that failed
     uncaught: Optional[Raised] = None
+    device_error: str = ""  # a lasting CUDA error that one of the guard's own calls met
     leaving: Optional[Exit] = None  # destroy_process_group
     exit: Optional[Exit] = None
     unused: Optional[Unused] = None

@@ -10,6 +10,7 @@ import re
 UNHEARD = "heard from {hosts} ({ranks})"
 PROCESS = "process {pid} on {host}"
 GPU_ROW = "host {host}  local rank"
+GPU = "of the host {host}"
 LIST, LISTED = "hosts: ", "{ranks} on {host}"
 
 _NAME = r"[\w.-]*\w"
@@ -23,7 +24,7 @@ _PARTS = {
 
 def find(text: str) -> list[str]:
     """Return the host names in a finding's summary, or in one line of its evidence."""
-    phrases = [LISTED] if text.startswith(LIST) else [UNHEARD, PROCESS, GPU_ROW]
+    phrases = [LISTED] if text.startswith(LIST) else [UNHEARD, PROCESS, GPU_ROW, GPU]
     patterns = (re.sub(r"[()]", r"\\\g<0>", phrase).format(**_PARTS) for phrase in phrases)
     return [
         name for each in patterns for found in re.findall(each, text) for name in found.split(", ")

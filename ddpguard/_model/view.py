@@ -34,7 +34,7 @@ BOUNDED = 8  # the wait has a time limit of its own, so the program may carry on
 IN_BACKWARD = 16
 SIDE_THREAD = 32  # the script may end without it
 SHORT_TIMEOUT = 64  # the wait's own time limit is at most RECOVERY_TAKES
-OTHER_STREAM = 128  # it is awaited in another stream than the one that it was issued in
+OTHER_STREAM = 128  # only in stored calls that lack `gpu`: its stream at issue is unknown
 
 # Seconds. A job is not lost while a timeout of its own is this near, or while it is regrouping.
 RECOVERY_TAKES = 120.0
@@ -87,6 +87,19 @@ def extend_digest(digest: int, call_fingerprint: int) -> int:
     return (digest * 1000003 + call_fingerprint) & 0xFFFFFFFFFFFFFFFF
 
 
+class OnGpu(NamedTuple):
+    """Where a call stands in its GPU's work, and how far the GPU has got with it."""
+
+    device: int
+    stream: int  # the one that was current when the call was issued
+    after: int = 0  # the index of a call that an event of the script's puts ahead of this one
+    batch: int = 0  # the index of the first call of its batch
+    is_in_open_batch: bool = False  # the backend gets it only when the batch ends
+    has_begun: bool = False  # that stream has done all that was ahead of the call
+    holds_stream: bool = True  # once it has begun, the stream that awaits it has nothing else to do
+    is_running: bool = False  # Flight Recorder shows that it has not ended
+
+
 @dataclass
 class Call:
     channel: facts.Channel
@@ -100,8 +113,21 @@ class Call:
     step: int = 0  # 0: unknown
     epoch: int = -1
     flags: int = 0
-    stream: int = 0  # the thread or CUDA stream
-    awaited_after: int = 0  # calls with a higher index, in this stream, run behind it
+    stream: int = 0  # the thread or GPU stream that awaits it
+    awaited_after: int = 0  # calls with a higher index, issued in that stream, run behind it
+    gpu: OnGpu | None = None
+
+    @property
+    def issued_in(self) -> int | None:
+        """Return the stream whose earlier work it runs behind, if it has one."""
+        if self.gpu is not None:
+            return self.gpu.stream
+        return self.stream if self.channel.queued and not self.flags & OTHER_STREAM else None
+
+    @property
+    def is_being_issued(self) -> bool:
+        """Return whether the host is handing it to the backend, and not waiting for its end."""
+        return self.state == BLOCKED and self.gpu is not None and self.stream == self.gpu.stream
 
 
 @dataclass
@@ -123,7 +149,7 @@ class Rank:
     now: float = 0.0  # when this view was taken, on the rank's host
     heartbeat: float = 0.0
     awake_since: float = 0.0  # time spent suspended is not time spent waiting
-    progress_at: float = 0.0  # when a queued call was last seen to complete
+    progress_at: float = 0.0  # when a queued call was last seen to begin or end
     other_threads: bool = False  # a thread that is not waiting could still make calls
     total_calls: int = 0
     step: int = 0
@@ -142,6 +168,12 @@ class Rank:
     @property
     def rank(self) -> int:
         return self.identity.rank
+
+    @property
+    def gpu_wait(self) -> facts.GpuWait | None:
+        """Return how the host waits for its GPU, unless it has made a call since."""
+        wait = self.stacks.gpu_wait
+        return wait if wait is not None and wait.calls == self.total_calls else None
 
     def since(self, moment: float) -> float:
         """Return the seconds that the rank has spent running after `moment`."""

@@ -11,7 +11,7 @@ from typing import Iterator
 
 from ddpguard._diagnose import engine
 from ddpguard._diagnose.analysis import disagreements, endings
-from ddpguard._diagnose.analysis.waits import waited_calls
+from ddpguard._diagnose.analysis.waits import has_waited
 from ddpguard._diagnose.rules import whereabouts
 from ddpguard._diagnose.verdict import Verdict
 from ddpguard._linux import processes
@@ -174,7 +174,7 @@ class Monitor:
         if max(totals, default=0) <= RECENT_CALLS or self._journal.error is not None:
             return False
         parted = set(disagreements.out_of_step(job)) - self._hopeless
-        is_still = any(r.since(c.at) > 0.2 for r in job.ranks for c in waited_calls(r))
+        is_still = any(has_waited(rank, 0.2) for rank in job.ranks)
         is_uneven = (is_still or job.over) and max(totals) - min(totals) > RECENT_CALLS // 2
         return bool(parted) or (is_uneven and (totals != self._deep_totals or self._is_urgent))
 
@@ -317,7 +317,7 @@ def _has_waited(rank: view.Rank) -> bool:
     asked = rank.status.rendezvous
     if rank.status.phase == facts.SETUP and asked is not None:
         return rank.since(asked.at) > 0.5
-    return any(rank.since(call.at) > 0.5 for call in waited_calls(rank))
+    return has_waited(rank, 0.5)
 
 
 def main(attempt: str) -> None:

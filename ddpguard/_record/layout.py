@@ -23,7 +23,7 @@ DELIVERED_AT = 48  # bytes of the events file that the rank has acted on
 BACKWARD_AT = 56
 BACKWARD = struct.Struct("<II")  # channel and site of a running DDP backward pass, or zeros
 HEARTBEAT_AT = 64
-# heartbeat, wall clock, awake since, last completion, its thread's id, other threads, callbacks
+# heartbeat, wall clock, awake since, last progress, its thread's id, other threads, callbacks
 HEARTBEAT = struct.Struct("<ddddI??")
 HEADER_SIZE = 128
 
@@ -49,8 +49,12 @@ CALL_PLACE = struct.Struct("<32xI4xQ")  # only the channel and the position
 FLAGS_OFFSET = CALL.size - SIGNATURE_SIZE - 1
 
 RING_SIZE = CALLS_AT + SLOTS * CALL.size
-# It follows the ring, and a file may end before it.
+# The rest follows the ring, and a file may end before either part.
 TRAINING_AREA = (RING_SIZE, 192 * 1024)
-FILE_SIZE = RING_SIZE + 2 * TRAINING_AREA[1]
+# For each slot: the index of the call that last wrote the entry, and then a `view.OnGpu`.
+ON_GPU = struct.Struct("<QHQQQ????")
+ON_GPU_AT = RING_SIZE + 2 * TRAINING_AREA[1]
+OPEN_BATCH_OFFSET, BEGUN_OFFSET, HOLDS_OFFSET, RUNNING_OFFSET = range(ON_GPU.size - 4, ON_GPU.size)
+FILE_SIZE = ON_GPU_AT + SLOTS * ON_GPU.size
 MOST_NOTE_BYTES = 2 * 1024 * 1024
 MOST_FILE_BYTES = 64 * 1024 * 1024  # of any file in an attempt's folder

@@ -19,7 +19,8 @@ T = TypeVar("T")
 
 RECENT_CALLS = 24
 _UNWRITTEN = bytes(layout.AREA_HEAD.size)
-_MOST_UNFINISHED_CALLS = 1024
+_MOST_UNFINISHED_CALLS, _MOST_IN_MOTION = 1024, 16
+_IN_MOTION_FOR = 0.3
 
 
 class HeartbeatData(NamedTuple):
@@ -45,11 +46,15 @@ def decode_signature(text: bytes) -> view.Signature:
     )
 
 
-def _unfinished_slots(states: bytes) -> Iterator[int]:
-    for state in (view.BLOCKED, view.QUEUED, view.FAILED):
-        slot = -1
-        while (slot := states.find(state, slot + 1)) >= 0:
-            yield slot
+def _oldest_in(state: int, states: bytes, total: int, most: int) -> Iterator[int]:
+    """Yield the indices of up to `most` calls that are in this state, oldest first."""
+    start = (total + 1) % layout.SLOTS
+    by_age, at = states[start:] + states[:start], -1
+    for _ in range(most):
+        at = by_age.find(state, at + 1)
+        if at < 0:
+            return
+        yield total + 1 - layout.SLOTS + at
 
 
 def record_prefixes(folder: str) -> list[str]:
@@ -190,6 +195,9 @@ class RecordReader:
         total = self.get(layout.COUNT_AT)
         states = self._bytes(layout.STATES_AT, layout.SLOTS)
         self._read_notes()
+        # A host that runs ahead of a GPU in motion has a long queue, which holds no news.
+        is_moving = heartbeat_data.heartbeat - heartbeat_data.progress_at < _IN_MOTION_FOR
+        most_queued = _MOST_IN_MOTION if is_moving else _MOST_UNFINISHED_CALLS
         rank = view.Rank(
             self.identity,
             status,
@@ -199,7 +207,7 @@ class RecordReader:
             progress_at=heartbeat_data.progress_at,
             other_threads=heartbeat_data.other_threads,
             total_calls=total,
-            calls=self._calls(total, states, depth),
+            calls=self._calls(total, states, depth, most_queued),
             groups=self._groups,
             models=self._models,
         )
@@ -255,10 +263,13 @@ class RecordReader:
             step=rank.step,
         )
 
-    def _calls(self, total: int, states: bytes, depth: int) -> list[view.Call]:
+    def _calls(self, total: int, states: bytes, depth: int, most_queued: int) -> list[view.Call]:
         indices = set(range(max(1, total - min(depth, layout.SLOTS) + 1), total + 1))
-        unfinished = sorted(total - (total - n) % layout.SLOTS for n in _unfinished_slots(states))
-        indices.update(unfinished[:_MOST_UNFINISHED_CALLS])
+        for state in (view.BLOCKED, view.FAILED):
+            indices.update(_oldest_in(state, states, total, _MOST_UNFINISHED_CALLS))
+        queued = list(_oldest_in(view.QUEUED, states, total, most_queued))
+        for oldest in queued[:1]:  # those before it show where the GPU got to
+            indices.update(range(max(1, oldest - _MOST_IN_MOTION), oldest), queued)
         indices.update(latest for _, latest in self._positions() if 0 < latest <= total)
         rows = {index: self._row(index) for index in sorted(indices)}
         overwritten = self.get(layout.COUNT_AT) + 1 - layout.SLOTS
@@ -281,4 +292,11 @@ class RecordReader:
             return None
         head = self._channels[channel], position, signature, state, index, digest
         call_site = self._sites.get(site) or facts.CallSite()
-        return view.Call(*head, call_site, at, step, epoch, flags, stream, awaited)
+        gpu = self._on_gpu(index) if self._channels[channel].queued else None
+        return view.Call(*head, call_site, at, step, epoch, flags, stream, awaited, gpu)
+
+    def _on_gpu(self, index: int) -> view.OnGpu | None:
+        size = layout.ON_GPU.size
+        data = os.pread(self._ring, size, layout.ON_GPU_AT + index % layout.SLOTS * size)
+        written_for, *fields = layout.ON_GPU.unpack(data.ljust(size, b"\0"))
+        return view.OnGpu(*fields) if written_for == index else None

@@ -8,8 +8,7 @@ from datetime import timedelta
 from types import FrameType
 from typing import Iterable, Iterator, Sequence, Set
 
-from ddpguard._capture import torch_compat
-from ddpguard._capture.comms import queues
+from ddpguard._capture.comms import streams
 from ddpguard._capture.core import events
 from ddpguard._capture.core.failsafe import CALLS, Check
 from ddpguard._capture.core.group_state import GroupState
@@ -17,6 +16,7 @@ from ddpguard._capture.core.recorder import CallHandle, ChannelCursor, Encoded, 
 from ddpguard._capture.core.state import guard
 from ddpguard._capture.torch_types import Device
 from ddpguard._model import view
+from ddpguard._record import layout
 
 _LINES = Check("the recording of each call's line")
 
@@ -58,29 +58,42 @@ def begin(
     frame: FrameType,
     flags: int = 0,
     site: int = 0,
-    stream: int = 0,
+    waiter: int = 0,
 ) -> CallHandle | None:
-    """Record a call on `device`. `frame` is that of its wrapper."""
+    """Record a call on `device`. `frame` is that of its wrapper.
+
+    `waiter` is the thread that it holds until it has ended, even if a GPU runs it.
+    """
     if cursor is None:
         return None
-    recorder, index = group.recorder, -1
-    if cursor.channel.queued and device.type == "cuda":  # `type` is slow
-        index = device.index if device.index is not None else -1
-        if index >= 0 and torch_compat.torch().cuda.is_initialized():
-            if torch_compat.is_capturing_graph():  # its replays will go unseen
-                guard.mark_incomplete(cursor.channel.channel_group)
-                return None
-            stream = queues.current_stream(index)
-        if not group.checked_device and index >= 0 and cursor.channel.backend == "nccl":
-            group.checked_device = True
-            events.device_used.emit(events.DeviceUse(index, "an NCCL call", group.name))
-    handle = recorder.begin(
-        cursor, encoded, site or site_of(recorder, frame), stream, flags, id(frame)
-    )
-    handle.device, handle.stream = index, stream
+    recorder, gpus = group.recorder, guard.attempt.part(streams.Streams)
+    index = gpus.index_of(device) if cursor.channel.queued else -1
+    if index < 0:
+        site = site or site_of(recorder, frame)
+        return recorder.begin(cursor, encoded, site, waiter, flags, id(frame))
+    if gpus.gpu.is_capturing():  # its replays will go unseen
+        guard.mark_incomplete(cursor.channel.channel_group)
+        return None
+    if cursor.gpu != index:
+        _note_gpu(group, cursor, index)
+    stream, batch, site = gpus.current(index), group.batch, site or site_of(recorder, frame)
+    handle = recorder.begin(cursor, encoded, site, waiter or stream.number, flags, id(frame))
+    if batch is None:
+        handle.put_on_gpu(index, stream.number, stream.after, 0)
+        gpus.mark_start(stream, (handle,))
+    else:
+        handle.put_on_gpu(index, stream.number, stream.after, (batch or [handle])[0].index)
     if recorder.spans is not None:
-        queues.start_timing(handle)
+        streams.start_timing(handle)
     return handle
+
+
+def _note_gpu(group: GroupState, cursor: ChannelCursor, index: int) -> None:
+    cursor.gpu, channel = index, cursor.channel
+    group.used_gpus.add(index)
+    if channel.backend == "nccl":
+        name = channel.communicator or channel.key
+        events.device_used.emit(events.DeviceUse(index, "an NCCL call", name))
 
 
 def timeout_flags(arguments: Iterable[object], is_zero_a_limit: bool = False) -> int:
@@ -90,6 +103,14 @@ def timeout_flags(arguments: Iterable[object], is_zero_a_limit: bool = False) ->
     if not seconds and not is_zero_a_limit:
         return 0
     return view.BOUNDED | (view.SHORT_TIMEOUT if seconds <= view.RECOVERY_TAKES else 0)
+
+
+def mark_open(handles: Sequence[CallHandle]) -> None:
+    """Record that these calls have been issued, and that nothing waits for them yet."""
+    for handle in handles:
+        if handle.device >= 0:
+            handle.set_on_gpu(layout.HOLDS_OFFSET, False)
+        handle.mark(view.OPEN)
 
 
 @CALLS
@@ -103,5 +124,7 @@ def begin_wait(
             handle.clear_flags(view.BOUNDED | view.SHORT_TIMEOUT)
         handle.block_in(id(frame))
         handle.await_in(thread, view.BLOCKED, flags)
-    if handles[0].recorder.spans is not None:
-        queues.start_timing(handles[0])
+    if handles[0].device >= 0:
+        guard.attempt.part(streams.Streams).mark_wait(handles)
+        if handles[0].recorder.spans is not None:
+            streams.start_timing(handles[0])

@@ -6,38 +6,40 @@ import contextlib
 import re
 from typing import Any, Sequence
 
-from ddpguard._capture import torch_compat
-from ddpguard._capture.comms import queues
+from ddpguard._capture.comms import queues, streams
 from ddpguard._capture.core import exceptions
 from ddpguard._capture.core.failsafe import CALLS
 from ddpguard._capture.core.patching import Args, Function, Kwargs, skipped_by_warnings
 from ddpguard._capture.core.recorder import CallHandle
 from ddpguard._capture.core.state import guard
-from ddpguard._capture.torch_types import Event, Work
+from ddpguard._capture.torch_types import Work
 from ddpguard._model import view
 from ddpguard._model.errors import in_place_of
 from ddpguard._model.finding import Finding
 
 _COMMUNICATION_FAILED = re.compile(r"NCCL (error|communicator)|socket|connection|broken pipe", re.I)
+_WRONG_DEVICE = "but backend constrained to"  # torch gives it the type of a backend's failure
 
 
 @CALLS
-def mark_returned(
-    handles: Sequence[CallHandle], work: Work | None = None, started: Event | None = None
-) -> None:
+def mark_returned(handles: Sequence[CallHandle], work: Work | None = None) -> None:
     """Record that the host has stopped waiting for these calls."""
-    device, channel = handles[0].device, handles[0].cursor.channel
-    if device >= 0:
-        goes_on = not torch_compat.is_capturing_graph()
-    else:  # NCCL's barrier has no device of the caller's, and holds the host until it is done
-        goes_on = channel.queued and channel.backend != "nccl"
-    if goes_on or device < 0:
-        queues.end_timing(handles[0])
-    if goes_on:
-        guard.attempt.part(queues.Queues).follow(handles, work, started)
+    first = handles[0]
+    if first.device >= 0:
+        gpus = guard.attempt.part(streams.Streams)
+        if not gpus.gpu.is_capturing():
+            gpus.mark_end(handles)
+            if first.started is not None:
+                streams.end_timing(first)
+            return
     else:
-        for handle in handles:
-            handle.mark(view.DONE)
+        first.recorder.count_wait(first)
+        channel = first.cursor.channel
+        if channel.queued and channel.backend != "nccl":  # on NCCL, a call without a GPU blocks
+            guard.attempt.part(queues.Queues).follow(handles, work)
+            return
+    for handle in handles:
+        handle.mark(view.DONE)
 
 
 @CALLS
@@ -51,14 +53,17 @@ def _verdict_on_failure(
     for handle in handles:
         handle.mark(view.FAILED)
         handle.cursor.is_in_doubt |= issuing
-    exceptions.mark_from_backend(error)
+    if not exceptions.device_error(error):
+        exceptions.mark_from_backend(error)
     status = guard.attempt.status
     status.update(failure=exceptions.describe_alone(error))
     return guard.ask_for_verdict() or status.error or status.suspicion
 
 
 def _is_refusal(error: Exception) -> bool:
-    """Return whether torch turned down the arguments, as opposed to failing to communicate."""
+    """Return whether the fault is this rank's own, as opposed to a failure to communicate."""
+    if exceptions.device_error(error) or _WRONG_DEVICE in str(error):
+        return True
     if any(kind.__name__ == "DistError" for kind in type(error).__mro__):
         return False
     # Old torch has only RuntimeError for both.

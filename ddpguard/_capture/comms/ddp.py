@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+import threading
 import weakref
 from types import FrameType
 from typing import Any, Callable, Sequence
@@ -47,9 +48,9 @@ def _state_of(reducer: Reducer, ddp: DistributedDataParallel | None = None) -> D
 
 
 def begin(
-    state: DdpState, encoded: Encoded, frame: FrameType, site: int = 0, stream: int = 0
+    state: DdpState, encoded: Encoded, frame: FrameType, site: int = 0, waiter: int = 0
 ) -> CallHandle | None:
-    return calls.begin(state.group, state.cursor, encoded, state.device, frame, 0, site, stream)
+    return calls.begin(state.group, state.cursor, encoded, state.device, frame, 0, site, waiter)
 
 
 def count_reduction(state: DdpState) -> None:
@@ -85,13 +86,12 @@ def _before_construction(arguments: Kwargs) -> facts.Model | None:
         state = groups.state_of(guard.recorder, group)
     except (AttributeError, KeyError, RuntimeError, StopIteration, TypeError, ValueError):
         return None  # DDP is about to refuse it
-    cursor = state and state.cursor(device.type)
+    cursor = state and state.cursor(device)
     if not state or not cursor:
         return None
     if device.type == "cuda" and cursor.channel.backend == "nccl":
-        events.device_used.emit(
-            events.DeviceUse(device.index, "DistributedDataParallel", state.name)
-        )
+        name = cursor.channel.communicator or cursor.channel.key
+        events.device_used.emit(events.DeviceUse(device.index, "DistributedDataParallel", name))
     if arguments.get("init_sync") is False:  # the script vouches for its models
         return None
     shares_buffers = arguments.get("broadcast_buffers") is not False
@@ -137,13 +137,17 @@ def before_comm_hook(ddp: DistributedDataParallel, *_: object, **__: object) -> 
 
 
 def _begin_on(
-    frame: FrameType, group: ProcessGroup, tensors: Sequence[Tensor], encoded: Encoded
+    frame: FrameType,
+    group: ProcessGroup,
+    tensors: Sequence[Tensor],
+    encoded: Encoded,
+    waiter: int = 0,
 ) -> CallHandle | None:
     state = groups.state_of(guard.recorder, group)
     if state is None or not tensors:
         return None
     device, flags = tensors[0].device, 0 if torch_compat.torch().is_grad_enabled() else view.NO_GRAD
-    return calls.begin(state, state.cursor(device.type), encoded, device, frame, flags)
+    return calls.begin(state, state.cursor(device), encoded, device, frame, flags, 0, waiter)
 
 
 @CALLS
@@ -170,7 +174,7 @@ def _begin_verification(
     params: Sequence[Tensor],
     logger: object = None,
 ) -> CallHandle | None:
-    return _begin_on(frame, process_group, params, _VERIFY)
+    return _begin_on(frame, process_group, params, _VERIFY, threading.get_ident())
 
 
 @CALLS
@@ -245,7 +249,7 @@ def _begin_rebuild(reducer: Reducer, frame: FrameType) -> CallHandle | None:
     ddp = state.ddp()
     if ddp is None or ddp.find_unused_parameters or ddp.static_graph:
         return None
-    return begin(state, _BUCKETS, frame)
+    return begin(state, _BUCKETS, frame, 0, threading.get_ident())
 
 
 @CALLS

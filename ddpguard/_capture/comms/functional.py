@@ -15,7 +15,6 @@ from ddpguard._capture.core.patching import Args, Function, Kwargs
 from ddpguard._capture.core.recorder import CallHandle
 from ddpguard._capture.core.state import guard
 from ddpguard._capture.torch_types import Tensor
-from ddpguard._model import view
 
 _OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 _MOST_UNAWAITED = 4096
@@ -40,7 +39,7 @@ def _begin(op: str | None, arguments: Kwargs, frame: FrameType) -> CallHandle | 
         state.mark_messages_incomplete()
         return None
     tensors = signatures.flatten(arguments.get("input", arguments.get("inputs")))
-    cursor = state.cursor(tensors[0].device.type) if tensors else None
+    cursor = state.cursor(tensors[0].device) if tensors else None
     if cursor is None or torch_compat.is_written_in_python(group):
         return None
     backend, times = cursor.channel.backend, state.size if op == "all_gather" else 1
@@ -53,7 +52,7 @@ def _begin(op: str | None, arguments: Kwargs, frame: FrameType) -> CallHandle | 
 
 @CALLS
 def _issued(handle: CallHandle, result: object) -> None:
-    handle.mark(view.OPEN)
+    calls.mark_open((handle,))
     unawaited = guard.attempt.part(_Unawaited)
     if len(unawaited) > _MOST_UNAWAITED:
         unawaited.clear()
@@ -79,6 +78,18 @@ def _collective_kernel(name: str, operator: object) -> Function:
     return kernel
 
 
+def _blocking_kernel(operator: object) -> Function:
+    """Return the kernel of DTensor's all-to-all, which waits for its result by itself."""
+    names = torch_compat.argument_names(operator)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        handle = _begin("all_to_all", {**dict(zip(names, args)), **kwargs}, sys._getframe())
+        arguments: Args = (operator, args, kwargs)
+        return completion.call_blocking(handle, torch_compat.call_native, arguments, {}, True)
+
+    return kernel
+
+
 @CALLS
 def _begin_wait(tensor: Tensor, frame: FrameType) -> CallHandle | None:
     unawaited = guard.attempt.part(_Unawaited)
@@ -100,16 +111,15 @@ def _wait_kernel(operator: object) -> Function:
 @CALLS
 @functools.lru_cache(maxsize=None)
 def register_kernels() -> object:
-    """Register the kernels, once. They stay for as long as the cache keeps their library."""
-    operators = list(torch_compat.functional_operators())
-    if not operators:
-        return None
-    library = torch_compat.torch().library.Library(torch_compat.FUNCTIONAL, "IMPL")
-    for name, operator in operators:
-        is_wait = name == "wait_tensor"
-        kernel = _wait_kernel(operator) if is_wait else _collective_kernel(name, operator)
+    """Register the kernels, once. They stay for as long as the cache keeps their libraries."""
+    libraries: dict[str, Any] = {}
+    for namespace, name, operator in torch_compat.functional_operators():
+        if namespace not in libraries:
+            libraries[namespace] = torch_compat.torch().library.Library(namespace, "IMPL")
+        special = {"wait_tensor": _wait_kernel, "shard_dim_alltoall": _blocking_kernel}.get(name)
+        kernel = special(operator) if special else _collective_kernel(name, operator)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            library.impl(name, kernel, "CPU")
-            library.impl(name, kernel, "CUDA")
-    return library
+            for key in ("CPU", *torch_compat.accelerator_dispatch_keys()):
+                libraries[namespace].impl(name, kernel, key)
+    return libraries

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import sys
 import threading
 import weakref
@@ -15,13 +16,13 @@ from ddpguard._capture.comms import calls, completion, groups, process_group
 from ddpguard._capture.core import callsites
 from ddpguard._capture.core.failsafe import CALLS
 from ddpguard._capture.core.patching import Function, Kwargs, by_name
-from ddpguard._capture.core.recorder import CallHandle, Encoded, Recorder, encode
+from ddpguard._capture.core.recorder import CallHandle, Recorder, encode
 from ddpguard._capture.core.state import guard
 from ddpguard._model import facts, view
 from ddpguard._model.ranks import format_ranges
 
 _NEW_GROUP = encode(view.Signature(view.NEW_GROUP))
-_SPLIT_GROUP = encode(view.Signature("split_group"))
+_SPLITS = re.compile(r"undefined|(.*:)?nccl(-legacy)?(,.*)?")  # backends of a new group
 
 
 class BackendThreads:
@@ -35,13 +36,12 @@ def _begin(
     recorder: Recorder,
     channel: facts.Channel,
     frame: FrameType,
-    call: Encoded = _NEW_GROUP,
     flags: int = 0,
 ) -> CallHandle | None:
     cursor = recorder.cursor(channel)
     if cursor is None:
         return None
-    return recorder.begin(cursor, call, calls.site_of(recorder, frame), 0, flags, id(frame))
+    return recorder.begin(cursor, _NEW_GROUP, calls.site_of(recorder, frame), 0, flags, id(frame))
 
 
 def _channel(
@@ -51,6 +51,11 @@ def _channel(
     channel = facts.Channel(facts.channel_key(name, members, "new"), name, members, timeout=timeout)
     is_nccl = str(backend).startswith("nccl")
     return dataclasses.replace(channel, backend="nccl", queued=True) if is_nccl else channel
+
+
+def _split_channel(parent: str, ranks: list[int], backend: str) -> facts.Channel:
+    """Return the channel of a group's splits. On NCCL each needs all of that group's ranks."""
+    return dataclasses.replace(_channel(f"split of {parent}", ranks, None, backend), eager=True)
 
 
 def _is_of_this_job(arguments: Kwargs) -> bool:
@@ -74,6 +79,9 @@ def _before_creation(arguments: Kwargs, frame: FrameType) -> CallHandle | None:
     brief = facts.CallSite(tuple(each for each in site.frames if each.user)[:1], site.api)
     group = facts.Group(name, format_ranges(ranks), brief, limit and limit.total_seconds())
     recorder.writer.note(facts.NotesEntry(group=group), share=0.8)
+    if _SPLITS.fullmatch(str(backend)) and torch_compat.splits_new_groups():
+        everyone = list(range(recorder.identity.world_size))
+        return _begin(recorder, _split_channel("0", everyone, "nccl"), frame)
     is_member = recorder.identity.rank in ranks
     return _begin(recorder, _channel(name, ranks, limit, backend), frame) if is_member else None
 
@@ -128,9 +136,10 @@ def _before_split(arguments: Kwargs, frame: FrameType) -> CallHandle | None:
     state = groups.state_of(guard.recorder, parent)
     if state is None:
         return None
-    channel = _channel(f"split of {state.name}", state.ranks, None, state.backend)
-    # Only NCCL needs every rank of the parent, so this wait proves nothing.
-    return _begin(state.recorder, channel, frame, _SPLIT_GROUP, view.BOUNDED)
+    # On another backend this wait proves nothing, since a split may not need every rank.
+    needs_all = state.is_nccl and "nccl" in str(arguments.get("backend") or "nccl")
+    channel = _split_channel(state.name, state.ranks, "nccl" if state.is_nccl else state.backend)
+    return _begin(state.recorder, channel, frame, 0 if needs_all else view.BOUNDED)
 
 
 def wrap_split(original: Function) -> Function:

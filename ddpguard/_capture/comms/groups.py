@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import collections
 import re
+import sys
+import time
 import weakref
+from typing import Any
 
 from ddpguard._capture import torch_compat
+from ddpguard._capture.comms.streams import Streams
+from ddpguard._capture.core import callsites
 from ddpguard._capture.core.failsafe import CALLS
 from ddpguard._capture.core.group_state import GroupState
+from ddpguard._capture.core.patching import Function
 from ddpguard._capture.core.recorder import Recorder
 from ddpguard._capture.core.state import guard
 from ddpguard._capture.torch_types import ProcessGroup
@@ -31,6 +37,7 @@ class Groups:
         self.asked_timeouts: weakref.WeakKeyDictionary[ProcessGroup, float] = (
             weakref.WeakKeyDictionary()
         )
+        self.has_unseen_batches = False
         self._derived: collections.Counter[tuple[int, ...]] = collections.Counter()
 
     def name_derived(self, group: ProcessGroup) -> None:
@@ -78,8 +85,9 @@ def state_of(recorder: Recorder | None, group: ProcessGroup | None) -> GroupStat
     if name is None:
         guard.note_unchecked("calls on a group that reaches outside this job are not recorded")
         return None
-    state = GroupState(recorder, name, described.ranks, described.backend)
-    state.is_lazy = getattr(group, "bound_device_id", None) is None
+    state = GroupState(recorder, name, described)
+    if known.has_unseen_batches and state.is_nccl:
+        state.mark_messages_incomplete()
     known.read_timeouts(group, state)
     known.states[group] = state
     return state
@@ -96,6 +104,37 @@ def after_set_timeout(*_: object, **__: object) -> None:
     known = guard.attempt.part(Groups)
     for group, state in list(known.states.items()):
         known.read_timeouts(group, state)
+
+
+@CALLS
+def before_raw_nccl_call(*_: object, **__: object) -> None:
+    """Stop judging NCCL's messages, whose communicators and batches are no longer known."""
+    known = guard.attempt.part(Groups)
+    if not known.has_unseen_batches:
+        known.has_unseen_batches = True
+        for state in list(known.states.values()):
+            if state.is_nccl:
+                state.mark_messages_incomplete()
+
+
+def wrap_eager_connect(original: Function) -> Function:
+    def connect(*args: Any, **kwargs: Any) -> Any:
+        if sys._getframe(1).f_globals.get("__name__") != torch_compat.C10D:
+            before_raw_nccl_call()
+        return original(*args, **kwargs)
+
+    return connect
+
+
+@CALLS
+def before_abort(aborted: object, *_: object, **__: object) -> None:
+    """Record that the waits on a group, or on its backend, end without their calls being done."""
+    for group, state in list(guard.attempt.part(Groups).states.items()):
+        if aborted is group or aborted is torch_compat.cuda_backend(group):
+            guard.attempt.part(Streams).poll()
+            if state.recorder.fail_waits_on(cursor for _, cursor in state.cursors()):
+                message, site = "the script aborted the group", callsites.here()
+                guard.update(failure=facts.Raised("abort", message, site, time.monotonic(), True))
 
 
 def note_earlier_calls() -> None:

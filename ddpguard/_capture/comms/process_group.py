@@ -9,19 +9,23 @@ import contextlib
 import functools
 import sys
 import threading
+import time
 import weakref
 from types import FrameType
 from typing import Any, Dict, Iterator, Sequence, Tuple
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.comms import calls, completion, groups, queues, signatures
+from ddpguard._capture.comms.async_sends import AsyncSends
+from ddpguard._capture.comms.streams import Streams
 from ddpguard._capture.core.failsafe import CALLS
 from ddpguard._capture.core.group_state import GroupState
 from ddpguard._capture.core.patching import Args, Function, Kwargs, Wrap, after, patch
 from ddpguard._capture.core.recorder import CallHandle
 from ddpguard._capture.core.state import guard
-from ddpguard._capture.torch_types import Device, Event, ProcessGroup, Tensor, Work
+from ddpguard._capture.torch_types import Device, ProcessGroup, Tensor, Work
 from ddpguard._model import view
+from ddpguard._record import layout
 
 _UNREADABLE = object()  # most likely torch is about to refuse these arguments
 _patched_work_classes: set[type] = set()
@@ -41,21 +45,20 @@ class _Works(Dict[int, Tuple[object, Sequence[CallHandle]]]):
 def _begin_method(
     method: signatures.Method, group: ProcessGroup, args: Args, kwargs: Kwargs, frame: FrameType
 ) -> Any:
-    """Return the call's handle and group state, None if it is not recorded, or _UNREADABLE."""
+    """Return the arguments of `_issued`, None if the call is not recorded, or _UNREADABLE."""
     state = None if calls.is_muted() else groups.state_of(guard.recorder, group)
     if state is None:
         return None
     try:
         tensors, device = _operands(method, state, args, kwargs)
-        kind = device.type
-        if kind == "meta" or (tensors and torch_compat.is_placeholder(tensors[0])):
+        if tensors and torch_compat.is_placeholder(tensors[0]):
             return None
         if method.op == "send" or method.op == "recv":
             named = {**dict(zip(method.parameters, args)), **kwargs}
             peer = named.get("dstRank", named.get("srcRank"))
-            cursor = state.message_cursor(kind, peer, method.op == "send", named["tag"])
+            cursor = state.message_cursor(device, peer, method.op == "send", named["tag"])
         else:
-            cursor = state.cursor(kind)
+            cursor = state.cursor(device)
         if cursor is None or signatures.is_discarded(method.op, tensors, cursor.channel.backend):
             return None
         encoded = signatures.of_call(method, tensors, args, kwargs, cursor.channel.backend)
@@ -66,17 +69,22 @@ def _begin_method(
         return None
     if cursor.issuer:  # two threads race, so the backend may see another order
         guard.mark_incomplete(cursor.channel.channel_group)
+    waiter = 0
     if method.op == "monitored_barrier":
         flags = calls.timeout_flags((*args, *kwargs.values()), is_zero_a_limit=True)
-    elif state.batch is not None:
-        # NCCL may build its communicator here, which needs the whole group and not the peer's call.
-        flags = view.BOUNDED
-    handle = calls.begin(state, cursor, encoded, device, frame, flags)
+    elif method.op == "barrier" and not getattr(_options(args, kwargs), "asyncOp", True):
+        waiter = thread
+    elif state.batch is not None and not cursor.channel.communicator:
+        flags = view.BOUNDED  # the backend may be connecting, which need not take the peer's call
+    handle = calls.begin(state, cursor, encoded, device, frame, flags, 0, waiter)
     if handle is None:
         return None
     cursor.issuer = thread
-    handle.uncertain = method.rooted or cursor.channel.target is not None
-    return handle, state
+    return handle, state, time.time_ns() if method.op == "send" else 0
+
+
+def _options(args: Args, kwargs: Kwargs) -> Any:
+    return args[0] if args else kwargs.get("opts")
 
 
 def _operands(
@@ -88,29 +96,42 @@ def _operands(
             args[index] if index < len(args) else kwargs[method.parameters[index]]
         )
         return tensors, tensors[0].device
-    device = getattr(args[0] if args else kwargs.get("opts"), "device", None)
-    kind = device.type if state.backends and device is not None else "cpu"
-    is_nccl = method.op == "barrier" and state.backend == "nccl"
-    # NCCL picks the device of a barrier by itself, so the guard cannot name one.
-    return [], torch_compat.torch().device("cuda" if is_nccl else kind)
+    return [], _barrier_device(method, state, _options(args, kwargs))
+
+
+def _barrier_device(method: signatures.Method, state: GroupState, options: Any) -> Device:
+    """Return the device of a barrier. It has no index if torch is going to guess one."""
+    make, device = torch_compat.torch().device, getattr(options, "device", None)
+    kind = device.type if state.backend != "gloo" and device is not None else "cpu"
+    if method.op == "barrier" and state.backend == "nccl":
+        kind = "cuda"
+    bound = [state.bound_device.index] if state.bound_device else []
+    known = [*getattr(options, "device_ids", ()), *bound, *sorted(state.used_gpus)]
+    found: Device = make(kind, known[0]) if known and kind != "cpu" else make(kind)
+    return found
 
 
 @CALLS
-def _issued(
-    handle: CallHandle, state: GroupState, work: Work | None, started: Event | None
-) -> None:
-    channel = handle.cursor.channel
+def _issued(work: Work | None, handle: CallHandle, state: GroupState, sent_at: int) -> None:
     if state.batch is not None:
         state.batch.append(handle)
-        handle.mark(view.OPEN)
+        calls.mark_open((handle,))
         handle.clear_flags(view.BOUNDED)
     elif work is None:
-        completion.mark_returned([handle], None, started)
+        completion.mark_returned((handle,))
     else:
-        handle.mark(view.OPEN)
-        guard.attempt.part(_Works).add(work, (handle,))
-        if channel.queued and handle.device < 0 and channel.backend != "nccl":
-            queues.keep_latest_work(handle.cursor, work)
+        _keep((handle,), work, sent_at)
+
+
+def _keep(handles: Sequence[CallHandle], work: Work, sent_at: int) -> None:
+    """Keep the calls behind a `Work` until it is awaited. `sent_at` is 0 unless they send."""
+    calls.mark_open(handles)
+    guard.attempt.part(_Works).add(work, handles)
+    first, channel = handles[0], handles[0].cursor.channel
+    if sent_at and channel.communicator and first.device >= 0:
+        guard.attempt.part(AsyncSends).add(handles, sent_at)
+    elif channel.queued and first.device < 0 and channel.backend != "nccl":
+        queues.keep_latest_work(first.cursor, work)
 
 
 def _wrap_method(method: signatures.Method, original: Function) -> Function:
@@ -121,8 +142,7 @@ def _wrap_method(method: signatures.Method, original: Function) -> Function:
             if begun is not None:
                 CALLS(guard.mark_incomplete)("*")
             return work
-        handle, state = begun
-        started = queues.start_marker(handle) if handle.device >= 0 else None
+        handle = begun[0]
         try:
             work = original(self, *args, **kwargs)
         except BaseException as error:
@@ -130,7 +150,7 @@ def _wrap_method(method: signatures.Method, original: Function) -> Function:
             completion.fail([handle], error, issuing=method.op != "monitored_barrier")
             raise
         handle.cursor.issuer = 0
-        _issued(handle, state, work, started)
+        _issued(work, *begun)
         return work
 
     return call
@@ -149,33 +169,35 @@ def _before_batch_end(group: ProcessGroup, frame: FrameType) -> list[CallHandle]
     if state is None:
         return None
     handles, state.batch = state.batch, None
+    if handles and handles[0].device >= 0:
+        gpus = guard.attempt.part(Streams)
+        gpus.mark_start(gpus.current(handles[0].device), handles)
     for handle in handles or ():  # NCCL connects to new peers here
+        handle.set_on_gpu(layout.OPEN_BATCH_OFFSET, False)
+        handle.set_on_gpu(layout.HOLDS_OFFSET, True)
         handle.block_in(id(frame))
         handle.mark(view.BLOCKED)
     return handles
 
 
 @CALLS
-def _after_batch_end(handles: list[CallHandle], work: Work | None, started: Event | None) -> None:
-    for handle in handles:
-        handle.mark(view.OPEN)
+def _after_batch_end(handles: list[CallHandle], work: Work | None, began_at: int) -> None:
     if work is None:
-        completion.mark_returned(handles, None, started)
+        completion.mark_returned(handles)
     else:
-        guard.attempt.part(_Works).add(work, handles)
+        _keep(handles, work, began_at if handles[0].cursor.channel.target is not None else 0)
 
 
 def _wrap_batch_end(original: Function) -> Function:
     def end(self: ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        handles = _before_batch_end(self, sys._getframe()) or []
-        started = queues.start_marker(handles[0]) if handles else None
+        handles, began_at = _before_batch_end(self, sys._getframe()) or [], time.time_ns()
         try:
             work = original(self, *args, **kwargs)
         except BaseException as error:
             completion.fail(handles, error)
             raise
         if handles:
-            _after_batch_end(handles, work, started)
+            _after_batch_end(handles, work, began_at)
         return work
 
     return end
@@ -189,14 +211,13 @@ def _wrap_wait(original: Function) -> Function:
             return original(self, *args, **kwargs)
         handles = entry[1]
         calls.begin_wait(handles, sys._getframe(), (*args, *kwargs.values()))
-        started = queues.start_marker(handles[0]) if handles[0].device >= 0 else None
         try:
             result = original(self, *args, **kwargs)
         except BaseException as error:
             works[id(self)] = entry  # after a time limit of its own, it may be awaited again
             completion.fail(handles, error)
             raise
-        completion.mark_returned(handles, self, started)
+        completion.mark_returned(handles, self)
         return result
 
     return wait

@@ -63,6 +63,8 @@ def flatten(value: Any) -> list[Tensor]:
         return [value]
     if len(value) == 1:
         return flatten(value[0])
+    if not value or not isinstance(value[0], (list, tuple)):
+        return list(value)
     return [tensor for item in value for tensor in flatten(item)]
 
 
@@ -108,18 +110,12 @@ def of_tensors(
     backend: str,
     times: int = 1,
 ) -> Encoded:
-    if len(tensors) == 1:
+    key: tuple[object, ...] = (op, reduce_op, root, times, backend)
+    if tensors:  # a list may hold a tensor for each of thousands of ranks, so it is summed up
         first = tensors[0]
-        key: tuple[object, ...] = (op, first.dtype, first.shape, reduce_op, root, times, backend)
-    else:
-        key = (
-            op,
-            reduce_op,
-            root,
-            times,
-            backend,
-            *[(tensor.dtype, tensor.shape) for tensor in tensors],
-        )
+        key += (first.dtype, first.shape)
+    if len(tensors) > 1:
+        key += (len(tensors), tensors[-1].shape, sum([tensor.numel() for tensor in tensors]))
     encoded = _cache.get(key)
     if encoded is None:
         if len(_cache) >= _MOST_CACHED:

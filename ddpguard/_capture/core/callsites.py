@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import signal
 import sys
+import threading
 import traceback
 import weakref
 from types import FrameType
@@ -57,6 +58,15 @@ class _Chain(NamedTuple):
     describe: labels.Describe | None = None
 
 
+def _key(frame: FrameType | None) -> tuple[int, ...]:
+    steps = []
+    while frame is not None:
+        steps.append(id(frame.f_code))
+        steps.append(frame.f_lasti)
+        frame = frame.f_back
+    return tuple(steps)
+
+
 def _frame_at(frame: Any, depth: int) -> FrameType:
     for _ in range(depth):
         frame = frame.f_back
@@ -73,19 +83,17 @@ class CallSites:
         self._named: dict[tuple[int, CallSite], int] = {}
         self._codes: dict[int, object] = {}  # kept alive, since chains name them by address
         self._count = 0
+        self._main = threading.main_thread().ident or 0
+        self._callers: tuple[int, tuple[int, ...]] = (-1, ())  # of one backward pass
 
     def number(self, start: FrameType | None) -> int:
         """Return the number of the stack that ends in `start`, or 0 once the record is full.
 
         A new stack has its source files read, which may block for up to 2 s.
         """
-        steps = []
-        frame = start
-        while frame is not None:
-            steps.append(id(frame.f_code))
-            steps.append(frame.f_lasti)
-            frame = frame.f_back
-        key = tuple(steps)
+        key = _key(start)
+        if threading.get_ident() != self._main:
+            key += self._callers_key()
         number, module_depth, role_depth, describe = self._chains.get(key) or self._add(key, start)
         if module_depth < 0 and describe is None:
             return number
@@ -107,22 +115,38 @@ class CallSites:
         self._variants[variant] = self._named[number, site], reference
         return self._named[number, site]
 
+    def _caller_of_backward(self) -> FrameType | None:
+        """Return the main thread's frame, if this thread is doing its backward pass for a GPU."""
+        if threading.get_ident() == self._main or torch_compat.autograd.current_task() == -1:
+            return None
+        frame = sys._current_frames().get(self._main)
+        return frame if torch_compat.is_in_backward(frame) else None
+
+    def _callers_key(self) -> tuple[int, ...]:
+        task = torch_compat.autograd.current_task()
+        if task != self._callers[0]:
+            self._callers = task, _key(self._caller_of_backward())
+        return self._callers[1]
+
     def _add(self, key: tuple[int, ...], start: FrameType | None) -> _Chain:
         if len(self._chains) >= _MOST_CHAINS:
             return _Chain(0)
         stack = list(frames.walk(start))
         handlers = signal_handler_codes(signal.SIGTERM)
         on_sigterm = any(frame.f_code in handlers for frame, _ in traceback.walk_stack(start))
+        caller = self._caller_of_backward()
+        whole = [*stack, *frames.walk(caller)]
         site = dataclasses.replace(
-            frames.to_site(stack), hook=labels.running_hook(stack), on_sigterm=on_sigterm
+            frames.to_site(whole), hook=labels.running_hook(whole), on_sigterm=on_sigterm
         )
         number = self._numbers[site] = self._numbers.get(site) or self._note(NotesEntry(site=site))
         modules = _modules(start)
         chain = _Chain(number, modules[0][0] if modules else -1, *labels.find_describer(stack))
         self._chains[key] = chain if number else _Chain(0)
-        while start is not None:
-            self._codes[id(start.f_code)] = start.f_code
-            start = start.f_back
+        for frame in (start, caller):
+            while frame is not None:
+                self._codes[id(frame.f_code)] = frame.f_code
+                frame = frame.f_back
         return self._chains[key]
 
     def _note(self, note: NotesEntry) -> int:

@@ -39,7 +39,7 @@ class DdpState:
     def bind(self, group: GroupState) -> None:
         """Attach it to a group of the present attempt, since a wrapper can outlive an attempt."""
         self.group, self.recorder = group, group.recorder
-        self.cursor = group.cursor(self.device_type)
+        self.cursor = group.cursor(self.device)
 
 
 class DdpStates(Dict[int, DdpState]):

@@ -29,7 +29,7 @@ class Event(Generic[T]):
 class DeviceUse(NamedTuple):
     ordinal: int
     how: str
-    group: str
+    communicator: str
 
 
 class BackwardPass(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import sys
 import time
@@ -15,6 +16,11 @@ from ddpguard._record import frames
 
 _FROM_BACKEND = "_ddpguard_from_backend"
 _LONGEST_MESSAGE, _LONGEST_MASKED = 1500, 1 << 16
+# After one of these, every call to the device fails in the same way.
+_LASTING_DEVICE_ERROR = re.compile(
+    r"(CUDA|HIP) error: .*(illegal|device-side assert|misaligned|launch (failure|timed out)"
+    r"|uncorrectable|hardware stack|invalid program counter|peer GPU memory)"
+)
 CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit)
 
 
@@ -63,6 +69,15 @@ def describe_alone(error: BaseException) -> Raised:
     site = frames.to_site([*frames.walk_traceback(trace), *callers])
     kind = type(error).__name__
     return Raised(kind, message, site, time.monotonic(), any(map(_is_effect, _chain(error))))
+
+
+def device_error(error: BaseException) -> str:
+    """Return the line that tells of a lasting CUDA error, which is a fault of this rank's."""
+    is_torchs = isinstance(error, RuntimeError) and type(error).__module__.startswith(
+        ("builtins", "torch")
+    )
+    found = _LASTING_DEVICE_ERROR.search(str(error)) if is_torchs else None
+    return found.string[found.start() :].partition("\n")[0][:200] if found else ""
 
 
 def that_ended_the_script() -> BaseException | None:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 from typing import Any, Callable, TypeVar, cast
 
-from ddpguard._capture.core.exceptions import came_from_signal_handler, describe_fault
+from ddpguard._capture.core.exceptions import came_from_signal_handler, describe_fault, device_error
 from ddpguard._capture.core.state import guard
 from ddpguard._linux.stdio import warn
 from ddpguard._model.errors import FindingError
@@ -22,6 +22,15 @@ def raise_if_meant_for_script(error: Exception) -> None:
         with contextlib.suppress(OSError, ValueError):
             guard.mark_incomplete("*")  # a call may be on record that will now never be made
         raise error
+
+
+def _note_device_error(error: Exception) -> bool:
+    """Record a CUDA error that the script's own work has caused, and return whether it is one."""
+    line = device_error(error)
+    if line and not guard.status.device_error:
+        with contextlib.suppress(OSError, ValueError):
+            guard.update(device_error=line)
+    return bool(line)
 
 
 class Check:
@@ -47,7 +56,8 @@ class Check:
                 return function(*args, **kwargs)
             except Exception as error:
                 raise_if_meant_for_script(error)
-                self.fail(error)
+                if not _note_device_error(error):
+                    self.fail(error)
                 return None
 
         return cast(Function, safe)

@@ -6,7 +6,7 @@ import dataclasses
 import sys
 import threading
 import time
-from typing import Tuple
+from typing import Iterable, Tuple
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core import exceptions
@@ -17,10 +17,19 @@ from ddpguard._model import facts, view
 from ddpguard._model.errors import FindingError
 from ddpguard._model.training import NewCallOrder
 from ddpguard._record import layout
-from ddpguard._record.layout import CALL, CALLS_AT, POSITION, POSITIONS_AT, SLOTS, STATES_AT
+from ddpguard._record.layout import (
+    CALL,
+    CALLS_AT,
+    ON_GPU,
+    ON_GPU_AT,
+    POSITION,
+    POSITIONS_AT,
+    SLOTS,
+    STATES_AT,
+)
 from ddpguard._record.writer import RecordWriter, encode_signature
 
-_CALL_SIZE = CALL.size
+_CALL_SIZE, _ON_GPU_SIZE = CALL.size, ON_GPU.size
 _MOST_CALL_ORDERS, _NEW_ORDERS_KEPT = 4096, 32
 _COUNT, _STEP, _PENDING = layout.COUNT_AT // 8, layout.STEP_AT // 8, layout.BACKWARD_AT // 8
 
@@ -38,8 +47,9 @@ class ChannelCursor:
     def __init__(self, channel: facts.Channel, number: int) -> None:
         self.channel, self.number = channel, number
         self.position = self.digest = self.site = 0
+        self.gpu = -1  # of its latest call
         self.issuer = 0  # the thread that is handing a call to the backend
-        self.last_work: Work | None = None  # only on a queued backend without CUDA
+        self.last_work: Work | None = None  # only on a queued backend without streams
         self.completes = False  # such a backend has been seen to report the end of a call
         self.is_in_doubt = False  # a call failed as it was issued, and may have taken no position
 
@@ -56,8 +66,6 @@ class CallHandle:
         "position",
         "recorder",
         "started",
-        "stream",
-        "uncertain",
     )
 
     def __init__(
@@ -65,10 +73,8 @@ class CallHandle:
     ) -> None:
         self.recorder, self.cursor = recorder, cursor
         self.index, self.position, self.digest, self.at = index, cursor.position, digest, at
-        self.device = -1  # its CUDA device on a queued backend
-        self.stream = 0  # the CUDA stream that was current when it was issued
+        self.device = -1  # its GPU on a queued backend
         self.started: Event | None = None  # set while waits are being timed
-        self.uncertain = False  # it may complete without every member
 
     @property
     def state(self) -> int:
@@ -78,6 +84,22 @@ class CallHandle:
     def mark(self, state: int) -> None:
         if self.recorder.count - self.index < SLOTS:
             self.recorder.ring[STATES_AT + self.index % SLOTS] = state
+
+    def put_on_gpu(self, device: int, stream: int, after: int, batch: int) -> None:
+        """Record the stream that it is issued in. A batch is still open at this point."""
+        self.device, index = device, self.index
+        start = ON_GPU_AT + index % SLOTS * _ON_GPU_SIZE
+        self.recorder.ring[start : start + _ON_GPU_SIZE] = ON_GPU.pack(
+            index, device, stream, after, batch, batch, False, True, False
+        )
+
+    def set_on_gpu(self, offset: int, value: bool) -> None:
+        """Set the flag of `view.OnGpu` that is at this offset."""
+        if self.recorder.count - self.index < SLOTS:
+            self.recorder.ring[ON_GPU_AT + self.index % SLOTS * _ON_GPU_SIZE + offset] = value
+
+    def is_on_gpu(self, offset: int) -> bool:
+        return bool(self.recorder.ring[ON_GPU_AT + self.index % SLOTS * _ON_GPU_SIZE + offset])
 
     def block_in(self, frame_id: int) -> None:
         """Note the frame that waits for it, so the heartbeat can tell when the wait is left."""
@@ -90,7 +112,7 @@ class CallHandle:
             ] &= ~flags
 
     def await_in(self, stream: int, state: int, flags: int = 0) -> None:
-        """Record that a wait for the call begins now, in this thread or CUDA stream."""
+        """Record that a wait for the call begins now, in this thread or GPU stream."""
         recorder, slot = self.recorder, self.index % SLOTS
         if recorder.count - self.index < SLOTS:
             start, ring = CALLS_AT + slot * _CALL_SIZE, recorder.ring
@@ -123,6 +145,7 @@ class Recorder:
         self.sites = CallSites(writer)
         self.lock = threading.RLock()  # a signal handler may make a call of its own
         self.main_threads = {threading.main_thread().ident, threading.get_ident()}
+        self.autograd_threads: set[int] = set()  # they run a backward pass's work for a GPU
         self.count = 0
         self.flags = 0  # given to every call
         self.latest: CallHandle | None = None
@@ -194,10 +217,11 @@ class Recorder:
             flags |= self._note_exception(error)
         elif status.verdict is not None and thread in self.main_threads:
             raise FindingError(status.verdict)
-        if thread not in self.main_threads and not (
-            self.flags & view.IN_BACKWARD or torch_compat.autograd.current_task() != -1
-        ):
-            flags |= view.SIDE_THREAD
+        if thread not in self.main_threads:
+            if torch_compat.autograd.current_task() != -1:
+                self.autograd_threads.add(thread)
+            elif not self.flags & view.IN_BACKWARD:
+                flags |= view.SIDE_THREAD
         text, fingerprint, floats = encoded
         self.floats += floats
         ring, now = self.ring, time.monotonic()
@@ -272,6 +296,18 @@ class Recorder:
         while (at := self.ring.find(bytes([state]), at + 1, CALLS_AT)) >= 0:
             found.append(at - STATES_AT)
         return found
+
+    def fail_waits_on(self, cursors: Iterable[ChannelCursor]) -> bool:
+        """Mark the awaited calls of these channels as failed, and return whether there were any."""
+        numbers = {cursor.number for cursor in cursors}
+        slots = [
+            slot
+            for slot in self.slots_in(view.BLOCKED) + self.slots_in(view.QUEUED)
+            if layout.CALL_PLACE.unpack_from(self.ring, CALLS_AT + slot * _CALL_SIZE)[0] in numbers
+        ]
+        for slot in slots:
+            self.ring[STATES_AT + slot] = view.FAILED
+        return bool(slots)
 
     def give_up(self, slot: int) -> None:
         """Stop counting a call as a wait, since nothing will tell of its end."""

@@ -14,6 +14,7 @@ from ddpguard._capture.core.patching import Args, Function, Kwargs, Wrap, before
 from ddpguard._capture.core.state import guard
 from ddpguard._capture.process import attempts, driver
 from ddpguard._model import facts
+from ddpguard._model.ranks import format_ranges
 from ddpguard._record import frames
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -126,14 +127,15 @@ def before_setup(rendezvous: facts.Rendezvous, device_id: Any) -> None:
             spoilt = torch_compat.cuda_is_spoilt_by_fork() or None
             known.fork = facts.Fork(frames.to_site(stack[forks[0] :]), spoilt)
     ordinal = _ordinal(device_id, assume_cuda=False)
-    if ordinal is not None:
+    if ordinal is not None and guard.recorder is not None:
+        size = guard.recorder.identity.world_size
         _place(
             facts.Placement(
                 ordinal,
                 "device_id",
                 rendezvous.site,
                 committed="nccl" in rendezvous.backend,
-                group="0",
+                group=facts.channel_key("0", format_ranges(range(size)), "nccl"),
             )
         )
 

@@ -134,7 +134,7 @@ def died_by_itself(rank: Rank) -> bool:
     if not was_killed(rank) or signal in STOP_SIGNALS or rank.status.uncaught:
         return False
     if signal == "SIGABRT":  # gloo and NCCL's watchdog abort the rank that waits
-        return not was_in_a_call(rank)
+        return bool(rank.status.device_error) or not was_in_a_call(rank)
     return signal not in ("SIGKILL", "") or rank.terminated_at is None
 
 

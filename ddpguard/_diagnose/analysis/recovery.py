@@ -11,7 +11,8 @@ from typing import Sequence
 
 from ddpguard._diagnose import wording
 from ddpguard._diagnose.analysis import endings
-from ddpguard._diagnose.analysis.waits import Wait, Waits, partners
+from ddpguard._diagnose.analysis.order import partners
+from ddpguard._diagnose.analysis.waits import Wait, Waits
 from ddpguard._diagnose.verdict import Verdict
 from ddpguard._model import facts, view
 from ddpguard._model.view import RECOVERY_TAKES, Call, Job, Rank
@@ -192,7 +193,7 @@ def hurt(waits: Waits, lost: Sequence[Rank], spared: bool = False) -> list[Wait]
     for wait in [*waits.failed, *waits.all]:
         key = wait.call.channel.key
         if key not in needs:
-            needs[key] = not numbers.isdisjoint(partners(wait))
+            needs[key] = not numbers.isdisjoint(partners(wait.call))
         is_live = wait.call.state == view.FAILED or wait.rank.process != view.GONE
         if needs[key] and wait.rank.rank not in numbers and (is_live or not spared):
             found.append(wait)

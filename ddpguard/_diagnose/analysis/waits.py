@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+from ddpguard._diagnose.analysis.order import Order, sure_needs
 from ddpguard._model import facts, view
 from ddpguard._model.view import Call, Job, Rank
 
@@ -26,16 +27,23 @@ class Wait:
 
     @property
     def seconds(self) -> float:
-        began = self.call.at
-        if self.call.state == view.QUEUED:
-            began = max(began, self.rank.progress_at)
-        if self.call.flags & view.SIDE_THREAD:  # a listener may idle while the script works
-            began = max(began, self.rank.calls[-1].at)
-        return self.rank.since(began)
+        return self.rank.since(began(self.rank, self.call))
+
+
+def began(rank: Rank, call: Call) -> float:
+    """Return when the wait for a call began, or when the queue that it is in last moved."""
+    moment = call.at
+    if call.state == view.QUEUED or call.gpu is not None:
+        moment = max(moment, rank.progress_at)
+    if call.state in (view.OPEN, view.EXPECTED) and rank.gpu_wait is not None:
+        moment = max(moment, rank.stacks.at - rank.gpu_wait.seconds)
+    if call.flags & view.SIDE_THREAD:  # a listener may idle while the script works
+        moment = max(moment, rank.calls[-1].at)
+    return moment
 
 
 def waited_calls(rank: Rank) -> list[Call]:
-    """Return the blocked calls, and the queued calls at the head of each thread or CUDA stream."""
+    """Return the calls that hold a thread, and those at the head of each stream."""
     queued = [call for call in rank.calls if call.state == view.QUEUED]
     first_awaited: dict[int, int] = {}
     for call in queued:
@@ -43,7 +51,16 @@ def waited_calls(rank: Rank) -> list[Call]:
             call.awaited_after, first_awaited.get(call.stream, 1 << 62)
         )
     heads = [call for call in queued if call.index <= first_awaited[call.stream]]
-    return heads + [call for call in rank.calls if call.state == view.BLOCKED]
+    unawaited = [
+        call
+        for call in (Order(rank).synchronized() if rank.gpu_wait else ())
+        if call.state in (view.OPEN, view.EXPECTED)
+    ]
+    return heads + unawaited + [call for call in rank.calls if call.state == view.BLOCKED]
+
+
+def has_waited(rank: Rank, seconds: float) -> bool:
+    return any(rank.since(began(rank, call)) > seconds for call in waited_calls(rank))
 
 
 def _reached(rank: Rank, waited: list[Call]) -> dict[str, int]:
@@ -54,8 +71,8 @@ def _reached(rank: Rank, waited: list[Call]) -> dict[str, int]:
         return rank.positions
     reached = dict(rank.positions)
     for call in rank.calls:
-        is_behind = call.index > heads.get(call.stream, call.index)
-        if is_behind and call.state != view.DONE and not call.flags & view.OTHER_STREAM:
+        is_behind = call.index > heads.get(call.issued_in or 0, call.index)
+        if is_behind and call.state != view.DONE and not (call.gpu and call.gpu.has_begun):
             key = call.channel.key
             reached[key] = min(reached.get(key, 0), call.position - 1)
     return reached
@@ -65,22 +82,35 @@ class Waits:
     def __init__(self, job: Job, with_failed: bool = False) -> None:
         """Find the job's waits; `with_failed`, as they were before a timeout ended some."""
         self.job = job
+        self.orders = {number: Order(rank) for number, rank in job.by_rank.items()}
         self._waited = {number: waited_calls(rank) for number, rank in job.by_rank.items()}
         for number, rank in job.by_rank.items() if with_failed else ():
             self._waited[number] += [call for call in rank.calls if call.state == view.FAILED][:1]
         self._reached = {n: _reached(rank, self._waited[n]) for n, rank in job.by_rank.items()}
         self._collectives: dict[tuple[object, ...], Collective] = {}
 
+    def of(self, rank: Rank, call: Call) -> Wait:
+        return Wait(rank, call, self.collective(rank, call))
+
+    def is_unmatched(self, rank: Rank, call: Call) -> bool:
+        """Return whether a call that nothing has awaited is known not to have ended."""
+        absent = self.collective(rank, call).absent
+        is_running = call.gpu is not None and call.gpu.is_running
+        return bool(absent) and (is_running or not set(absent).isdisjoint(sure_needs(rank, call)))
+
     @functools.cached_property
     def by_rank(self) -> dict[int, list[Wait]]:
-        ranks = self.job.by_rank
-        return {
-            number: [
-                Wait(ranks[number], call, self.collective(ranks[number], call)) for call in calls
+        found = {}
+        for number, calls in self._waited.items():
+            rank = self.job.by_rank[number]
+            waits = [
+                self.of(rank, call)
+                for call in calls
+                if call.state not in (view.OPEN, view.EXPECTED) or self.is_unmatched(rank, call)
             ]
-            for number, calls in self._waited.items()
-            if calls
-        }
+            if waits:
+                found[number] = waits
+        return found
 
     @functools.cached_property
     def all(self) -> list[Wait]:
@@ -93,13 +123,16 @@ class Waits:
         for rank in self.job.by_rank.values():
             call = next((call for call in rank.calls if call.state == view.FAILED), None)
             if call is not None:
-                found.append(Wait(rank, call, self.collective(rank, call)))
+                found.append(self.of(rank, call))
         return found
 
     def collective(self, rank: Rank, call: Call) -> Collective:
         channel = call.channel
         if channel.target is not None:
-            return self._p2p(rank, call)
+            place = (rank.rank, channel.key, call.position)
+            if place not in self._collectives:
+                self._collectives[place] = self._p2p(rank, call)
+            return self._collectives[place]
         root = call.signature.root
         roots = () if root is None else channel.members[root : root + 1]
         is_root = roots == (rank.rank,)
@@ -139,10 +172,3 @@ class Waits:
         # A receive from any rank may have taken this message.
         slack = count(peer, None) if peer == channel.target else 0
         return Collective(*self._split(channel, (peer,), call.position - slack))
-
-
-def partners(wait: Wait) -> tuple[int, ...]:
-    channel = wait.call.channel
-    if channel.source is None or channel.target is None:
-        return channel.members
-    return channel.source, channel.target

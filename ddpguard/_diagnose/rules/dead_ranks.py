@@ -212,12 +212,13 @@ def died_finding(waits: Waits, dead: list[Rank]) -> Finding:
     elif not signal:
         how = "vanished without a trace, most likely by SIGKILL"
     locations, note = _effects(waits, dead)
+    error = rank.status.device_error
     when = "the script itself had finished" if rank.status.exit else _last_step(rank)
     return new_finding(
         "rank-died",
         f"{name_ranks(numbers)} {how}",
         numbers,
         wording.locate_all((r.rank, *last_seen(r)) for r in dead) + locations,
-        [counter and f"{counter} rose at that moment", when, note],
+        [counter and f"{counter} rose at that moment", error and f"it had met {error}", when, note],
         fix,
     )

@@ -90,10 +90,7 @@ def _sharing(job: Job, sharers: list[tuple[Rank, Placement]], uuid: str) -> Find
     available = sorted({gpu for rank in neighbours for gpu in device_table.visible_to(rank) or []})
     ignored = device_faults.ignoring_local_rank(ranks, sharers[0][1].ordinal)
     code, summary = "device-shared", f"{name_ranks(numbers)} all use the same GPU ({uuid[:12]})"
-    fix = (
-        "give each rank its own: call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) "
-        "first, and use that device"
-    )
+    fix = advice.OWN_GPU
     notes = [ignored]
     if ignored:
         fix = advice.LOCAL_RANK

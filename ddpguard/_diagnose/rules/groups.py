@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from ddpguard._diagnose import wording
+from ddpguard._diagnose.analysis.waits import Wait
 from ddpguard._diagnose.verdict import GRACE_PERIOD, Verdict, as_warning, new_finding
 from ddpguard._model import advice, view
 from ddpguard._model.facts import Group
@@ -13,7 +14,6 @@ from ddpguard._model.majority import has_majority, minority, sides_of
 from ddpguard._model.ranks import name_ranks, parse_ranges
 from ddpguard._model.view import Job, Rank
 
-FIX = f"{advice.SAME_GROUPS}; or pass use_local_synchronization=True"
 _STUCK_AFTER = 2.0
 _TORCH_DEFAULT_TIMEOUTS = (600.0, 1800.0)
 
@@ -91,7 +91,28 @@ def _finding(sides: list[list[tuple[Rank, Group]]]) -> Finding:
             "torch tells groups apart by the order in which each rank creates them",
             "" if has_majority(ranks) else wording.NO_MAJORITY,
         ],
-        FIX,
+        _fix(sides[0][0][0]),
+    )
+
+
+def _fix(rank: Rank) -> str:
+    if any(placement.how == "device_id" for placement in rank.status.devices.placements) or any(
+        call.channel.eager for call in rank.calls
+    ):
+        return (
+            f"{advice.SAME_GROUPS}; with `device_id`, NCCL needs the other ranks to split a group"
+        )
+    return f"{advice.SAME_GROUPS}; or pass use_local_synchronization=True"
+
+
+def left_out(creating: list[Wait]) -> tuple[str, str]:
+    """Return the summary and the fix for ranks that wait for others to create a group."""
+    first, makers = creating[0], name_ranks(wait.rank.rank for wait in creating)
+    name = "split_group" if first.call.site.api == "split_group" else "new_group"
+    summary = f"{makers} called `{name}`, and {name_ranks(first.collective.absent)} did not"
+    is_split = name == "split_group"
+    return summary, "call split_group on every rank of the parent group" if is_split else _fix(
+        first.rank
     )
 
 

@@ -1,4 +1,4 @@
-"""Explains waits that last long: for a late rank, a frozen one, or the network."""
+"""Explains waits that last long: for a late rank, a frozen one, a GPU, or the network."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import re
 from typing import Iterator
 
 from ddpguard._diagnose import wording
-from ddpguard._diagnose.analysis import disagreements, endings
+from ddpguard._diagnose.analysis import disagreements, endings, holdups, order
+from ddpguard._diagnose.analysis.holdups import Holdups
 from ddpguard._diagnose.analysis.limits import Limits
-from ddpguard._diagnose.analysis.waits import Collective, Wait, Waits, partners
-from ddpguard._diagnose.rules import dead_ranks, deadlock
+from ddpguard._diagnose.analysis.waits import Wait, Waits
+from ddpguard._diagnose.rules import dead_ranks, deadlock, device_stalls
 from ddpguard._diagnose.verdict import Verdict, new_finding
 from ddpguard._model import advice, host_names, view
 from ddpguard._model.facts import CallSite
@@ -18,31 +19,7 @@ from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Job, Rank
 
 _TIMED_OUT = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.I)
-_STALE_HEARTBEAT = 2.0
 _MOST_STACKS = 6
-
-
-def _late_ranks(waits: Waits, start: list[Wait]) -> tuple[list[Rank], list[Wait]]:
-    """Follow waits to the ranks that do not wait themselves. Return those, and the waits passed."""
-    job = waits.job
-    late: dict[int, Rank] = {}
-    passed, seen_ranks = list(start), {wait.rank.rank for wait in start}
-    seen: set[Collective] = set()
-    for wait in passed:
-        if wait.collective in seen:
-            continue
-        seen.add(wait.collective)
-        inside = (job.by_rank.get(number) for number in partners(wait))
-        late.update((rank.rank, rank) for rank in inside if rank and rank.process == view.STOPPED)
-        for number in wait.collective.absent:
-            rank = job.by_rank[number]
-            own = [w for w in waits.by_rank.get(number, []) if not w.call.flags & view.SIDE_THREAD]
-            if not own or rank.process == view.STOPPED:
-                late[number] = rank
-            elif number not in seen_ranks:
-                seen_ranks.add(number)
-                passed += own
-    return list(late.values()), passed
 
 
 def verdicts(waits: Waits) -> Iterator[Verdict]:
@@ -53,34 +30,32 @@ def verdicts(waits: Waits) -> Iterator[Verdict]:
     # Ranks that are busy with something else come and go in short waits of their own.
     longest = max(wait.seconds for wait in live)
     slow = {wait.collective for wait in live if wait.seconds >= longest / 2}
-    late, passed = _late_ranks(waits, [wait for wait in live if wait.collective in slow])
-    limits = _limits(job, passed, late)
-    if not limits.is_due:
-        return
-    finding = _explain(waits, late, passed, limits.seconds)
-    if finding is not None:
-        yield limits.judge(finding)
+    found = Holdups(waits, [wait for wait in live if wait.collective in slow])
+    limits = _limits(job, found)
+    # While every GPU is busy, no rank waits for another.
+    is_anyone_waiting = found.hosts or any(map(holdups.is_waiting, found.passed))
+    if limits.is_over or (limits.is_due and is_anyone_waiting):
+        yield limits.judge(_explain(waits, found, limits.seconds))
 
 
 def _has_finished(rank: Rank) -> bool:
     return rank.process == view.GONE and rank.status.exit is not None
 
 
-def _limits(job: Job, waiters: list[Wait], late: list[Rank]) -> Limits:
+def _limits(job: Job, found: Holdups) -> Limits:
     """Time the waits from the first one for a late rank, or else from the last arrival."""
-    numbers = set(wording.numbers(late))
+    late = {**found.hosts, **found.gpus}
+    waiters = [wait for wait in found.passed if holdups.is_waiting(wait)] or found.passed
     collectives = wording.grouped(waiters, lambda wait: wait.collective)
-    direct = [m for m in collectives if not m.absent or not numbers.isdisjoint(m.absent)]
+    missing = found.missing
+    direct = [m for m in collectives if not missing[m] or not late.keys().isdisjoint(missing[m])]
     ages = [
-        (max if late or collective.absent else min)(
-            wait.seconds for wait in collectives[collective]
-        )
-        for collective in direct or collectives
+        (max if late or missing[each] else min)(wait.seconds for wait in collectives[each])
+        for each in direct or collectives
     ]
     timeouts = [wait.call.channel.timeout for wait in waiters if wait.call.channel.timeout]
-    return Limits(
-        job, [*late, *(wait.rank for wait in waiters)], max(ages), min(timeouts, default=None)
-    )
+    ranks = [*late.values(), *(wait.rank for wait in waiters)]
+    return Limits(job, ranks, max(ages), min(timeouts, default=None))
 
 
 def timed_out(waits: Waits) -> Iterator[Verdict]:
@@ -100,30 +75,41 @@ def timed_out(waits: Waits) -> Iterator[Verdict]:
     ]
     if not gave_up:
         return
-    late, passed = _late_ranks(waits, gave_up)
-    late = [rank for rank in late if rank not in [wait.rank for wait in gave_up]]
-    finding = _explain(waits, late, passed, max(wait.seconds for wait in gave_up))
-    if finding is not None:
-        names = name_ranks(wait.rank.rank for wait in gave_up)
-        finding.severity = ERROR
-        finding.evidence.append(f"torch's timeout then ended {names}, which only waited")
-        yield Verdict(finding)
+    found = Holdups(waits, gave_up)
+    for wait in gave_up:
+        found.hosts.pop(wait.rank.rank, None)
+    finding = _explain(waits, found, max(wait.seconds for wait in gave_up))
+    waiters = [wait.rank.rank for wait in gave_up if wait.rank.rank not in found.gpus]
+    finding.severity = ERROR
+    finding.evidence.append(
+        f"torch's timeout then ended {name_ranks(waiters)}, which only waited"
+        if waiters
+        else "torch's timeout then ended the job"
+    )
+    yield Verdict(finding)
 
 
-def _explain(waits: Waits, late: list[Rank], passed: list[Wait], seconds: float) -> Finding | None:
+def _explain(waits: Waits, found: Holdups, seconds: float) -> Finding:
+    late, missing = list(found.hosts.values()), found.missing
     frozen = [rank for rank in late if rank.process == view.STOPPED]
-    waiters = [wait for wait in passed if wait.rank not in frozen] or passed
+    waiting = [w for w in found.passed if w.rank not in frozen and holdups.is_waiting(w)]
+    waiters = waiting or found.passed
     if frozen:
         return _frozen(frozen, waiters, seconds)
+    if found.gpus and (waiting or not late):
+        others = _waiting(waiting, seconds) if waiting else ""
+        return device_stalls.finding(list(found.gpus.values()), others, _wait_locations(waiting))
     if late:
         return _stalled(late, waiters, seconds)
-    if any(wait.collective.absent for wait in waiters):
+    if any(missing[wait.collective] for wait in waiters):
         cycle = deadlock.suspicion(waits)
         if cycle is not None:
             return cycle
     if any(wait.collective.unknown for wait in waiters):
         return _unseen(waits.job, waiters, seconds)
-    arrived = [wait for wait in waiters if not wait.collective.absent]
+    arrived = [wait for wait in waiters if not missing[wait.collective]]
+    if not waiting and not any(holdups.is_blind(wait.rank) for wait in waiters):
+        return device_stalls.finding(list({wait.rank: 0 for wait in waiters}), "", [])
     if len(arrived) != len(waiters) and all(wait.seconds < seconds for wait in arrived):
         what = "for one another"
         note = "a rank whose call is only queued, or has a time limit, could still go on"
@@ -133,7 +119,7 @@ def _explain(waits: Waits, late: list[Rank], passed: list[Wait], seconds: float)
         note = "they have made different calls on this group, here or earlier"
         fix = "make the same calls in the same order on every rank"
     else:
-        return _transport(arrived, seconds)
+        return _inside_backend(arrived, seconds) or _transport(arrived, seconds)
     summary = f"the ranks seem to wait {what}; {_waiting(waiters, seconds)}"
     ranks, locations = [wait.rank.rank for wait in waiters], _wait_locations(waiters)
     return new_finding("deadlock", summary, ranks, locations, [note], fix, proven=False)
@@ -218,8 +204,10 @@ def _stalled(late: list[Rank], waiters: list[Wait], seconds: float) -> Finding:
             )
         if rank.status.exit is not None:
             evidence.append(f"{name} finished the script and is exiting")
-        elif rank.process == view.RUNNING and rank.now - rank.heartbeat > _STALE_HEARTBEAT:
+        elif holdups.is_blind(rank):
             evidence.append(f"{name} is in native code that holds the GIL")
+        if rank.status.device_error:
+            evidence.append(f"{name} has met {rank.status.device_error}")
         if rank.stacks.handling is not None:
             evidence.append(f"{name} is handling {wording.exception(rank.stacks.handling)}")
     where = wording.place(places[0][1])
@@ -277,12 +265,42 @@ def _unseen(job: Job, waiters: list[Wait], seconds: float) -> Finding:
     )
 
 
+def _inside_backend(waiters: list[Wait], seconds: float) -> Finding | None:
+    """Name the ranks that have made the call, but of which it is not known that their GPU has."""
+    issuing = [wait for wait in waiters if wait.call.is_being_issued]
+    blind = [w for w in waiters if holdups.is_blind(w.rank) and not order.has_begun(w.call)]
+    begun = [wait for wait in waiters if wait not in issuing and wait not in blind]
+    if not begun or not (issuing or blind):
+        return None
+    numbers = wording.numbers(wait.rank for wait in issuing or blind)
+    name, is_or_are = name_ranks(numbers), wording.verb(numbers, "is", "are")
+    if issuing:
+        what = f"{name} {is_or_are} still handing the call to NCCL"
+        note = "NCCL may be building a communicator there that the other ranks already have"
+        fix = (
+            "use one GPU for all of a rank's calls, and name it with `device_id=` in "
+            "init_process_group, or else an early barrier may run on another"
+        )
+    else:
+        what = f"the GPU of {name} has not been seen to reach the call"
+        note = f"{name} {is_or_are} in native code that holds the GIL or the CUDA driver"
+        fix = "read its stack, and look for an Xid error in that host's `dmesg`"
+    stacks = [
+        wording.stack(f"rank {wait.rank.rank}, {thread.name}", thread.site)
+        for wait in (issuing or blind)[:_MOST_STACKS]
+        for thread in wait.rank.stacks.threads[:1]
+    ]
+    summary, locations = f"{what}; {_waiting(begun, seconds)}", _wait_locations(waiters)
+    return new_finding("rank-stalled", summary, numbers, locations, [note], fix, stacks, False)
+
+
 def _transport(waiters: list[Wait], seconds: float) -> Finding:
     call = waiters[0].call
+    is_on_gpus = call.gpu is not None and not call.is_being_issued
     earlier = 0 if call.signature.op == view.NEW_GROUP else call.position - 1
     if earlier:
         note = f"{earlier} calls on this group succeeded before, so the set-up works"
-        fix = advice.LATER_CALL
+        fix = advice.FAILED_LINK if call.gpu else advice.LATER_CALL
     elif call.channel.backend == "gloo":
         note = "this is the group's first call"
         fix = "set GLOO_SOCKET_IFNAME to an interface that all hosts reach, and check the firewall"
@@ -294,7 +312,7 @@ def _transport(waiters: list[Wait], seconds: float) -> Finding:
         f"every member made the same call, yet {_waiting(waiters, seconds)}",
         [],
         _wait_locations(waiters),
-        [note],
+        [note, "every member's GPU has reached the call" if is_on_gpus else ""],
         fix,
         proven=False,
     )

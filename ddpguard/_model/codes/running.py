@@ -146,8 +146,18 @@ CHAPTERS = (
                 language="sh",
             ),
             LatenessPage(
+                "device-stalled",
+                "A rank's host has queued the call, but its GPU is still in earlier work. It names "
+                "the GPU, its host, and the two calls between which that work was queued. While "
+                "all GPUs are busy no rank waits, so there is no warning.",
+                "Check that GPU; find the kernel with `CUDA_LAUNCH_BLOCKING=1`.",
+                wrong=("sbatch train.sh  # may land on the GPU that hangs again"),
+                right=("ssh node07 'dmesg | grep Xid'\nsbatch --exclude=node07 train.sh"),
+                language="sh",
+            ),
+            LatenessPage(
                 "transport-stalled",
-                "All ranks made the call, and it does not finish.",
+                "All ranks made the call, every GPU has reached it, and it does not finish.",
                 "First call: P2P, ACS/IOMMU, interfaces. Later: links and GPUs.",
                 wrong=(
                     "torchrun --nnodes=2 ... train.py  # NCCL picks an interface that the peer "

@@ -8,7 +8,7 @@ import time
 from typing import Mapping, Sequence
 
 from ddpguard._diagnose.analysis import endings
-from ddpguard._diagnose.analysis.waits import waited_calls
+from ddpguard._diagnose.analysis.waits import has_waited, waited_calls
 from ddpguard._model import facts, view
 from ddpguard._model.training import Training
 from ddpguard._monitor.cluster import summary
@@ -26,8 +26,7 @@ def is_unhealthy(rank: view.Rank) -> bool:
     if rank.process != view.RUNNING or rank.status.phase != facts.READY or endings.has_left(rank):
         return True
     failed = any(call.state == view.FAILED for call in rank.calls)
-    has_waited = any(rank.since(call.at) > 0.2 for call in waited_calls(rank))
-    return failed or rank.status.exit is not None or has_waited
+    return failed or rank.status.exit is not None or has_waited(rank, 0.2)
 
 
 class CallSelector:

@@ -20,7 +20,7 @@ from ddpguard._record.writer import encode_signature
 
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
 _MOST_UNPACKED = 32 << 20
 _PROCESS_STATES = (view.RUNNING, view.STOPPED, view.GONE)
 # These fields are sent by position, so their order is part of the format.
@@ -115,8 +115,9 @@ def pack(ranks: list[view.Rank], with_lasting: bool) -> Packed:
         return by_identity[id(record)][1]
 
     def row(call: view.Call) -> list[object]:
-        numbers = (getattr(call, name) for name in _CALL_NUMBERS)
-        return [part(call.channel), part(call.signature), part(call.site), call.at, *numbers]
+        parts = part(call.channel), part(call.signature), part(call.site)
+        gpu = call.gpu and list(map(int, call.gpu))
+        return [*parts, call.at, gpu, *(getattr(call, name) for name in _CALL_NUMBERS)]
 
     rows = [
         [
@@ -178,8 +179,9 @@ def unpack(packed: Packed, earlier: list[view.Rank]) -> list[view.Rank] | None:
     def call(row: Any) -> view.Call:
         channel, signature = part(facts.Channel, row[0]), part(view.Signature, row[1])
         site, at = part(facts.CallSite, row[2]), float(row[3])
-        numbers = _by_name(_CALL_NUMBERS, list(map(int, row[4:])))
-        return view.Call(channel, signature=signature, site=site, at=at, **numbers)
+        gpu = None if row[4] is None else view.OnGpu._make(map(int, row[4]))
+        numbers = _by_name(_CALL_NUMBERS, list(map(int, row[5:])))
+        return view.Call(channel, signature=signature, site=site, at=at, gpu=gpu, **numbers)
 
     def rank(row: Any) -> view.Rank:
         (identity, status, process), transient, lasting, times, counts, positions, *rest = row

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ddpguard._diagnose import wording
-from ddpguard._diagnose.analysis.waits import Wait, partners
+from ddpguard._diagnose.analysis.order import partners
+from ddpguard._diagnose.analysis.waits import Wait
 from ddpguard._model import facts, view
 from ddpguard._model.ranks import name_ranks
 from ddpguard._report.build.scene import Scene, Spot, call_name, counted, numbers
@@ -103,7 +104,7 @@ def _target(scene: Scene, wait: Wait) -> _Target:
         return _Target(collective.absent)
     if collective.unknown:
         return _Target(collective.unknown, "not on record here")
-    inside = (scene.spots[number] for number in partners(wait) if number in scene.spots)
+    inside = (scene.spots[number] for number in partners(wait.call) if number in scene.spots)
     lost = tuple(spot.number for spot in inside if _was_lost(scene, spot))
     return _Target(lost, "" if lost else "every member has made the call")
 

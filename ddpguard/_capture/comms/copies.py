@@ -1,0 +1,92 @@
+"""Tells from outside whether the main thread is held in a copy to or from a GPU, as in `item()`.
+
+Wrapping those methods of Tensor would slow every call and change what subclasses and compilers
+see. So the heartbeat reads which native function the thread is in, and checks that it stays there.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dis
+import functools
+import re
+import traceback
+from types import CodeType, FrameType
+
+_HELD_AFTER = 0.5  # on a tensor in host memory, none of these takes so long without the GIL
+_COPIES = ("item", "tolist", "cpu", "cuda", "float", "int", "bool")
+_TRUTH_TESTS = re.compile(r"(POP_)?JUMP_(\w+_)?IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT")
+_NAMES_A_DEVICE = re.compile(r"^(cuda|cpu|gpu)|(^|_)(device|rank)$", re.I)
+_WITH = ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")
+
+
+class _Progress:
+    """Tells since when the main thread has run no Python code.
+
+    The interpreter runs a pending call at that thread's next instruction. This one is a function
+    of Python's C API, so no code of the guard's runs there, and nothing can be raised.
+    """
+
+    def __init__(self) -> None:
+        self._since: set[float] = set()
+
+    def none_since(self, now: float) -> float:
+        for moment in tuple(self._since):
+            return moment
+        self._since.add(now)
+        api = ctypes.pythonapi
+        if api["Py_AddPendingCall"](api["PySet_Clear"], ctypes.py_object(self._since)):
+            self._since.clear()
+        return now
+
+
+_progress = _Progress()  # it must outlive any pending call
+
+
+def under_way(main: FrameType, now: float) -> tuple[str, float] | None:
+    """Return the function that the thread is held in, and since when."""
+    place = main.f_code, main.f_lasti
+    name = _copy_at(*place)
+    if not name or any(_may_enter_stream(frame.f_code) for frame, _ in traceback.walk_stack(main)):
+        return None
+    since = _progress.none_since(now)
+    is_held = now - since >= _HELD_AFTER and place == (main.f_code, main.f_lasti)
+    return (name, since) if is_held else None
+
+
+@functools.lru_cache(maxsize=64)
+def _copy_at(code: CodeType, offset: int) -> str:
+    """Return the name of the copy that this instruction makes, or an empty string."""
+    if code.co_filename.endswith("torch/_tensor_str.py"):
+        return "print"
+    every = list(dis.get_instructions(code))
+    last = sum(each.offset <= offset for each in every) - 1
+    last += every[last].opname == "PRECALL"  # once specialised, it makes the call by itself
+    call = every[last]
+    if _TRUTH_TESTS.match(call.opname):
+        return "bool"
+    if not call.opname.startswith("CALL"):
+        return ""
+    # Go back over the arguments, by their effect on the stack, to what loads the function.
+    goal, effect, first = 0 if call.opname.startswith("CALL_FUNCTION") else -1, 0, last + 1
+    while first > 1 and (first > last or effect < goal or every[first - 1].opname == "PRECALL"):
+        first -= 1
+        effect += dis.stack_effect(every[first].opcode, every[first].arg)
+    name = next(each.argval for each in reversed(every[:first]) if each.opname != "PUSH_NULL")
+    if name == "to":  # with a dtype, it may be converting a large tensor in host memory
+        words = [str(each.argval) for each in every[first:last]]
+        return "to" if call.arg == 1 and any(map(_NAMES_A_DEVICE.search, words)) else ""
+    is_cast = every[first - 1].opname in ("LOAD_METHOD", "LOAD_ATTR") and name in _COPIES[4:]
+    return name if name in _COPIES and not is_cast else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _may_enter_stream(code: CodeType) -> bool:
+    """Return whether it may hold `with stream:`, which changes the stream where no hook sees it."""
+    every = list(dis.get_instructions(code))
+    return any(
+        not every[at - 1].opname.startswith("CALL")
+        or any(before.argval == "Stream" for before in every[max(0, at - 8) : at])
+        for at, each in enumerate(every)
+        if each.opname in _WITH
+    )
