@@ -1,130 +1,131 @@
-/* Pretends to be the NVIDIA driver, so that a CUDA build of torch runs its real set-up code on a
- * machine with no GPU. Built once, it serves as libcuda.so.1 and as libnvidia-ml.so.1, and is
- * preloaded to take over the few runtime calls that choose a device.
+/* A stand-in for libnvidia-ml.so.1, libcuda.so.1 and a few libcudart calls, in one library, so that
+ * a CUDA build of torch takes its real set-up paths on a machine with no GPU.
  *
- * It keeps the two habits that the device rules are about: the list of visible GPUs is fixed when
- * the driver starts, and a child forked after that is refused. Allocations and kernels fail.
- *
- * FAKE_GPUS: how many GPUs the host has. FAKE_USED_GIB: memory in use on each, out of 80.
- */
-#include <stdint.h>
+ * It models two things: CUDA_VISIBLE_DEVICES is read once, when the driver starts, and a process
+ * forked after that cannot use the driver. Memory and streams are in runtime.cpp.
+ * STANDIN_GPUS is the number of GPUs, and STANDIN_USED_GIB the memory in use on each, out of 16. */
+#include <cuda_runtime_api.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#define OK 0
-#define NOT_STARTED 3
-#define NO_DEVICE 100
-#define BAD_ORDINAL 101
+enum { MAX_GPUS = 64, NOT_INITIALIZED = 3, NVML_INVALID_ARGUMENT = 2 };
+static const unsigned long long MEMORY = 16ULL << 30;
 
-static struct {
-    pid_t process;
-    int count;
-    int physical[32];
-} driver;
+static pid_t owner;
+static int visible_count, visible[MAX_GPUS];
+static __thread int current;
+static __thread cudaError_t last_error;
 
-static _Thread_local int selected, pending_error;
+static int installed(void) { return getenv("STANDIN_GPUS") ? atoi(getenv("STANDIN_GPUS")) : 2; }
 
-static long setting(const char *name, long fallback) {
-    const char *text = getenv(name);
-    return text ? strtol(text, NULL, 10) : fallback;
-}
-
-static void read_visible_list(void) {
-    const int present = setting("FAKE_GPUS", 1);
-    const char *variable = getenv("CUDA_VISIBLE_DEVICES");
-    if (variable == NULL) {
-        for (int gpu = 0; gpu < present; gpu++) driver.physical[driver.count++] = gpu;
-        return;
+/* ---- driver */
+int cuInit(unsigned flags) {
+    if (owner) return owner == getpid() ? 0 : NOT_INITIALIZED;
+    owner = getpid();
+    const char *list = getenv("CUDA_VISIBLE_DEVICES");
+    for (; !list && visible_count < installed(); visible_count++)
+        visible[visible_count] = visible_count;
+    while (list && visible_count < MAX_GPUS) {
+        char *end;
+        long index = strtol(list, &end, 10);
+        if (end == list || index < 0 || index >= installed()) break;
+        visible[visible_count++] = index;
+        list = *end == ',' ? end + 1 : NULL;
     }
-    int gpu, length;
-    while (driver.count < 32 && sscanf(variable, "%d%n", &gpu, &length) == 1) {
-        if (gpu < 0 || gpu >= present) return;
-        driver.physical[driver.count++] = gpu;
-        variable += length + (variable[length] == ',');
-    }
+    return 0;
+}
+int cuDriverGetVersion(int *version) {
+    *version = 13000;
+    return 0;
+}
+int cuDeviceGetCount(int *count) {
+    if (owner != getpid()) return NOT_INITIALIZED;
+    *count = visible_count;
+    return 0;
+}
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    *flags = 0;
+    *active = owner == getpid();
+    return 0;
 }
 
-static int state(void) { return driver.process == getpid() ? OK : NOT_STARTED; }
-
-int cuInit(unsigned unused) {
-    if (driver.process == 0) {
-        driver.process = getpid();
-        read_visible_list();
-    }
-    return state();
+/* ---- runtime */
+static cudaError_t use(int device) {
+    if (cuInit(0)) return last_error = cudaErrorInitializationError;
+    if (!visible_count) return last_error = cudaErrorNoDevice;
+    if (device < 0 || device >= visible_count) return last_error = cudaErrorInvalidDevice;
+    return cudaSuccess;
+}
+cudaError_t cudaGetDeviceCount(int *count) {
+    cudaError_t error = use(0);
+    *count = error ? 0 : visible_count;
+    return error;
+}
+cudaError_t cudaGetDevice(int *device) {
+    *device = current;
+    return use(0);
+}
+cudaError_t cudaSetDevice(int device) {
+    cudaError_t error = use(device);
+    if (!error) current = device;
+    return error;
+}
+cudaError_t cudaGetLastError(void) {
+    cudaError_t error = last_error;
+    last_error = cudaSuccess;
+    return error;
+}
+cudaError_t cudaDriverGetVersion(int *version) { return cuDriverGetVersion(version); }
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
+    cudaError_t error = use(device);
+    if (error) return error;
+    memset(properties, 0, sizeof *properties);
+    sprintf(properties->name, "Stand-in GPU %d", visible[device]);
+    properties->uuid.bytes[3] = visible[device];
+    properties->totalGlobalMem = MEMORY;
+    properties->major = 8;
+    properties->multiProcessorCount = 1;
+    properties->warpSize = 32;
+    properties->maxThreadsPerBlock = properties->maxThreadsPerMultiProcessor = 1024;
+    properties->sharedMemPerBlock = properties->regsPerBlock = properties->regsPerMultiprocessor =
+        1 << 16;
+    for (int i = 0; i < 3; i++) properties->maxGridSize[i] = properties->maxThreadsDim[i] = 1 << 16;
+    return cudaSuccess;
 }
 
-int cuDeviceGetCount(int *out) { return *out = driver.count, state(); }
-int cuDriverGetVersion(int *out) { return *out = 13000, OK; }
-int cuDevicePrimaryCtxGetState(int gpu, unsigned *flags, int *on) { return *flags = *on = 0, OK; }
-
-/* The runtime starts the driver on first use. */
-static int touch(int ordinal) {
-    int problem = cuInit(0);
-    if (!problem && driver.count == 0) problem = NO_DEVICE;
-    if (!problem && (unsigned)ordinal >= (unsigned)driver.count) problem = BAD_ORDINAL;
-    if (problem) pending_error = problem;
-    return problem;
+/* ---- NVML: a handle is the index plus one */
+static int index_of(void *handle) { return (int)(size_t)handle - 1; }
+int nvmlInit(void) { return 0; }
+int nvmlInit_v2(void) { return 0; }
+int nvmlInitWithFlags(unsigned flags) { return 0; }
+int nvmlShutdown(void) { return 0; }
+const char *nvmlErrorString(int error) { return "stand-in NVML error"; }
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    *count = installed();
+    return 0;
 }
-
-int cudaDriverGetVersion(int *out) { return cuDriverGetVersion(out); }
-int cudaGetDevice(int *out) { return *out = selected, touch(0); }
-
-int cudaGetDeviceCount(int *out) {
-    const int problem = touch(0);
-    *out = problem ? 0 : driver.count;
-    return problem;
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) {
+    if (index >= (unsigned)installed()) return NVML_INVALID_ARGUMENT;
+    *handle = (void *)(size_t)(index + 1);
+    return 0;
 }
-
-int cudaSetDevice(int ordinal) {
-    const int problem = touch(ordinal);
-    selected = problem ? selected : ordinal;
-    return problem;
+int nvmlDeviceGetUUID(void *handle, char *out, unsigned size) {
+    snprintf(out, size, "GPU-%08x-0000-0000-0000-000000000000", index_of(handle));
+    return 0;
 }
-
-int cudaGetLastError(void) {
-    const int problem = pending_error;
-    pending_error = OK;
-    return problem;
+int nvmlDeviceGetName(void *handle, char *out, unsigned size) {
+    snprintf(out, size, "Stand-in GPU %d", index_of(handle));
+    return 0;
 }
-
-/* The name is the struct's first field in every CUDA release; the rest stays as it is. */
-int cudaGetDeviceProperties(char *name, int ordinal) {
-    const int problem = touch(ordinal);
-    if (!problem) snprintf(name, 256, "Fake GPU %d", driver.physical[ordinal]);
-    return problem;
+int nvmlSystemGetDriverVersion(char *out, unsigned size) {
+    snprintf(out, size, "580.00");
+    return 0;
 }
-int cudaGetDeviceProperties_v2(char *name, int ordinal) {
-    return cudaGetDeviceProperties(name, ordinal);
-}
-
-/* NVML. A handle points at the GPU's index. */
-static int handles[32];
-
-#define SUCCEEDS(name) int name(void) { return OK; }
-SUCCEEDS(nvmlInit)
-SUCCEEDS(nvmlInit_v2)
-SUCCEEDS(nvmlInitWithFlags)
-SUCCEEDS(nvmlShutdown)
-
-int nvmlDeviceGetCount_v2(int *out) { return *out = setting("FAKE_GPUS", 1), OK; }
-
-int nvmlDeviceGetHandleByIndex_v2(int index, int **out) {
-    handles[index % 32] = index;
-    return *out = &handles[index % 32], OK;
-}
-
-int nvmlDeviceGetName(const int *gpu, char *out, unsigned room) {
-    return snprintf(out, room, "Fake GPU %d", *gpu), OK;
-}
-
-int nvmlDeviceGetUUID(const int *gpu, char *out, unsigned room) {
-    return snprintf(out, room, "GPU-fa4e%04d-0000-0000-0000-000000000000", *gpu), OK;
-}
-
-int nvmlDeviceGetMemoryInfo(const int *gpu, uint64_t *out) {
-    const uint64_t total = UINT64_C(80) << 30, used = (uint64_t)setting("FAKE_USED_GIB", 0) << 30;
-    return out[0] = total, out[1] = total - used, out[2] = used, OK;
+int nvmlDeviceGetMemoryInfo(void *handle, unsigned long long total_free_used[3]) {
+    total_free_used[0] = MEMORY;
+    total_free_used[2] = strtoull(getenv("STANDIN_USED_GIB") ?: "0", NULL, 10) << 30;
+    total_free_used[1] = MEMORY - total_free_used[2];
+    return 0;
 }

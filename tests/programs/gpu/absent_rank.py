@@ -4,11 +4,11 @@ import time
 from datetime import timedelta
 
 import torch.distributed as dist
-from support.nccl import ones, start_nccl
+from support.nccl import on_gpu, start_nccl
 
 rank = start_nccl(timeout=timedelta(seconds=20))
 if rank == 1:
     time.sleep(999)  # here
-total = ones()
+total = on_gpu()
 dist.all_reduce(total)
 total.item()

@@ -5,11 +5,11 @@ import time
 
 import torch
 import torch.distributed as dist
-from support.nccl import ones, start_nccl
+from support.nccl import on_gpu, start_nccl
 from support.prelude import result
 
 rank = start_nccl()
-total, graph, side = ones(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+total, graph, side = on_gpu(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
 total.add_(1)
 torch.cuda.synchronize()
 time.sleep(0.5)  # NCCL's own watchdog must be done with the earlier calls

@@ -4,10 +4,10 @@ import os
 import signal
 
 import torch.distributed as dist
-from support.nccl import ones, start_nccl
+from support.nccl import on_gpu, start_nccl
 
 rank = start_nccl()
-ones().item()
+on_gpu().item()
 if rank == 1:
     os.kill(os.getpid(), signal.SIGKILL)
 dist.barrier()

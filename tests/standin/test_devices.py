@@ -1,6 +1,5 @@
-"""The device rules against a real CUDA build of torch, on the fake driver in this folder."""
+"""The device rules against a real CUDA build of torch, on the stand-in GPUs."""
 
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,18 +12,6 @@ HERE = PROGRAMS / "devices"
 
 pytestmark = pytest.mark.standin
 EXAMPLES = Path(__file__).parents[2] / "examples" / "reports"
-
-
-@pytest.fixture(scope="session")
-def gpus(tmp_path_factory):
-    """Gives the environment of a host with that many GPUs."""
-    folder = tmp_path_factory.mktemp("driver")
-    library, source = folder / "libcuda.so.1", Path(__file__).with_name("driver.c")
-    build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library, source]
-    subprocess.run(build, check=True, timeout=120)
-    (folder / "libnvidia-ml.so.1").symlink_to(library)
-    base = {"LD_PRELOAD": library, "LD_LIBRARY_PATH": folder, "CUDA_VISIBLE_DEVICES": None}
-    return lambda count, **more: {**base, "FAKE_GPUS": count, **more}
 
 
 def example(jobs, name, env, ranks=0):
@@ -48,12 +35,12 @@ def test_the_visibility_example(jobs, gpus):
         job.verdict("visible-devices-changed", [0], "device < num_gpus")
     else:
         job.warning("visible-devices-changed", [0])
-        assert "Fake GPU 0" in job.output
+        assert "Stand-in GPU 0" in job.output
 
 
 def test_the_local_rank_example(jobs, gpus):
     job = example(jobs, "all_ranks_on_gpu_0.py", gpus(2), ranks=2)
-    job.verdict("device-shared", [0, 1], "LOCAL_RANK=1", "GPU-fa4e0000")
+    job.verdict("device-shared", [0, 1], "LOCAL_RANK=1", "GPU-00000000")
 
 
 def test_the_too_few_gpus_example(jobs, gpus):
@@ -70,9 +57,9 @@ def test_another_library_starts_the_driver(jobs, gpus, mode):
 def test_correct_uses_stay_quiet(jobs, gpus):
     job = jobs.run(HERE / "correct_uses.py", env=gpus(2))
     assert (job.status, job.report().findings) == (0, [])
-    assert "Fake GPU 0" in job.output and "Fake GPU 1" in job.output
+    assert "Stand-in GPU 0" in job.output and "Stand-in GPU 1" in job.output
 
 
 def test_a_gpu_that_is_nearly_full(jobs, gpus):
-    job = jobs.run(HERE / "chooses_gpu_0.py", 1, env=gpus(1, FAKE_USED_GIB=78))
-    job.warning("device-memory-low", [0], "78.0 GiB")
+    job = jobs.run(HERE / "chooses_gpu_0.py", 1, env=gpus(1, STANDIN_USED_GIB=15))
+    job.warning("device-memory-low", [0], "15.0 GiB")
