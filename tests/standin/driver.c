@@ -1,10 +1,13 @@
 /* A stand-in for libnvidia-ml.so.1, libcuda.so.1 and a few libcudart calls, in one library, so that
  * a CUDA build of torch takes its real set-up paths on a machine with no GPU.
  *
- * It models two things: CUDA_VISIBLE_DEVICES is read once, when the driver starts, and a process
- * forked after that cannot use the driver. Memory and streams are in runtime.cpp.
+ * CUDA_VISIBLE_DEVICES is read once, when the driver starts, and a process forked after that cannot
+ * use the driver. A device gets its context when it is chosen or used. Memory and streams are in
+ * runtime.cpp.
+ *
  * STANDIN_GPUS is the number of GPUs, and STANDIN_USED_GIB the memory in use on each, out of 16. */
-#include <cuda_runtime_api.h>
+#include "driver.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +18,8 @@ static const unsigned long long MEMORY = 16ULL << 30;
 
 static pid_t owner;
 static int visible_count, visible[MAX_GPUS];
+static _Atomic int has_context[MAX_GPUS];
+static _Atomic cudaError_t sticky_error;
 static __thread int current;
 static __thread cudaError_t last_error;
 
@@ -47,7 +52,7 @@ int cuDeviceGetCount(int *count) {
 }
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
     *flags = 0;
-    *active = owner == getpid();
+    *active = owner == getpid() && device >= 0 && device < visible_count && has_context[device];
     return 0;
 }
 
@@ -69,14 +74,22 @@ cudaError_t cudaGetDevice(int *device) {
 }
 cudaError_t cudaSetDevice(int device) {
     cudaError_t error = use(device);
-    if (!error) current = device;
-    return error;
+    if (error) return error;
+    current = device;
+    has_context[device] = 1; /* as since CUDA 12 */
+    return cudaSuccess;
+}
+int standin_use_device(void) {
+    if (!use(current)) has_context[current] = 1;
+    return current;
 }
 cudaError_t cudaGetLastError(void) {
     cudaError_t error = last_error;
     last_error = cudaSuccess;
-    return error;
+    return sticky_error ?: error;
 }
+cudaError_t cudaPeekAtLastError(void) { return sticky_error ?: last_error; }
+cudaError_t standin_sticky_error(void) { return sticky_error; }
 cudaError_t cudaDriverGetVersion(int *version) { return cuDriverGetVersion(version); }
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int device) {
     cudaError_t error = use(device);
@@ -94,6 +107,9 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
     for (int i = 0; i < 3; i++) properties->maxGridSize[i] = properties->maxThreadsDim[i] = 1 << 16;
     return cudaSuccess;
 }
+
+/* For jobs, through ctypes: acts as if a kernel had read a bad address. */
+void standin_fail(void) { sticky_error = cudaErrorIllegalAddress; }
 
 /* ---- NVML: a handle is the index plus one */
 static int index_of(void *handle) { return (int)(size_t)handle - 1; }

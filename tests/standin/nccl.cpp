@@ -1,10 +1,12 @@
 // NCCL between processes on one machine, through files in $STANDIN_DIR. What it models:
-// - making or splitting a communicator blocks the host until all members have come, and a while
-// longer;
+// - making or splitting a communicator blocks the host until all members have come, and for
+//   STANDIN_INIT_SECONDS more;
 // - a call is queued on its stream, and a communicator runs its calls in the order of issue;
-// - a group of calls is one kernel; a first message to a peer blocks the host until the peer
-// connects;
-// - a small send ends without a receiver; calls that disagree in kind or size never end.
+// - a group of calls is one kernel;
+// - a first message to a peer blocks the host until the peer connects;
+// - a rank that only gives data does not wait if the data is small: a sender, the root of a
+//   broadcast, the other members of a reduce. A small broadcast needs only its root;
+// - calls that disagree in kind or size never end.
 
 // nccl.h includes the headers of the small floats, which need others that torch does not install.
 #define __CUDA_FP16_H__
@@ -37,9 +39,12 @@ struct ncclComm {
 };
 
 namespace {
+constexpr int EVERYONE = -1;
 constexpr size_t SMALL = 64 << 10;
-const bool IS_INSTANT =
-    getenv("STANDIN_INSTANT");  // for timing the host: peers are taken to send the same
+// For timing the host: peers are taken to send the same as this rank.
+const bool IS_INSTANT = getenv("STANDIN_INSTANT");
+std::atomic<bool> is_cut;
+
 struct Call {
     ncclComm *comm;
     cudaStream_t stream;
@@ -99,7 +104,7 @@ void launch() {
     for (auto &[key, calls] : kernels)
         enqueue(calls[0].stream, [comm = key, calls = calls, turn = key->issued++]() mutable {
             if (comm->aborted) return true;
-            if (comm->finished != turn) return false;
+            if (is_cut || comm->finished != turn) return false;
             calls.erase(
                 std::remove_if(calls.begin(), calls.end(), [](Call &call) { return call.step(); }),
                 calls.end());
@@ -141,26 +146,30 @@ string reduce(const std::vector<string> &parts, ncclDataType_t type, ncclRedOp_t
     return total;
 }
 
-// `result` turns all members' inputs into this member's output.
+// `result` turns the members' inputs into this member's output. A small call waits only for the
+// input of `source`, if it has one.
 using Result = std::function<string(const std::vector<string> &)>;
 ncclResult_t collective(char kind, const void *in, void *out, size_t bytes, ncclComm *comm,
-                        cudaStream_t stream, Result result) {
+                        cudaStream_t stream, Result result, int source = EVERYONE) {
     if (!bytes) return ncclSuccess;
-    string key = comm->name + "-" + to_string(comm->collectives++);
-    return issue({comm, stream, [=, posted = false]() mutable {
-                      std::vector<string> parts{
-                          kind + (in ? string((char *)in, bytes) : string(bytes, 0))};
-                      if (IS_INSTANT) parts.resize(comm->size, string(parts[0]));
-                      if (!IS_INSTANT && !std::exchange(posted, true))
-                          put(key + "." + to_string(comm->rank), parts[0]);
-                      if (!IS_INSTANT && (parts = collect(key, comm->size)).empty()) return false;
-                      for (auto &part : parts) {
-                          if (part[0] != kind || part.size() != bytes + 1) return false;
-                          part.erase(0, 1);
-                      }
-                      result(parts).copy((char *)out, string::npos);
-                      return true;
-                  }});
+    if (bytes > SMALL) source = EVERYONE;
+    string key = comm->name + "-" + to_string(comm->collectives++) + ".";
+    Step step = [=, own = string()]() mutable {
+        if (own.empty()) {
+            own = kind + (in ? string((char *)in, bytes) : string(bytes, 0));
+            if (!IS_INSTANT) put(key + to_string(comm->rank), own);
+        }
+        std::vector<string> parts(comm->size);
+        for (int rank = 0; rank < comm->size; rank++) {
+            if (source != EVERYONE && source != rank) continue;
+            string part = IS_INSTANT || rank == comm->rank ? own : get(key + to_string(rank));
+            if (part.size() != bytes + 1 || part[0] != kind) return false;
+            parts[rank] = part.substr(1);
+        }
+        result(parts).copy((char *)out, string::npos);
+        return true;
+    };
+    return issue({comm, stream, step});
 }
 
 ncclResult_t message(bool sends, void *data, size_t bytes, int peer, ncclComm *comm,
@@ -169,17 +178,15 @@ ncclResult_t message(bool sends, void *data, size_t bytes, int peer, ncclComm *c
                   to_string(sends ? peer : comm->rank);
     long number = comm->messages[pair + (sends ? "s" : "r")]++;
     string key = pair + "-" + to_string(number);
-    return issue({comm, stream,
-                  [=, posted = false]() mutable {
-                      if (sends && !std::exchange(posted, true))
-                          put(key, string((char *)data, bytes));
-                      if (sends) return bytes <= SMALL || exists(key + "-taken");
-                      if (!exists(key) || get(key).size() != bytes) return false;
-                      get(key).copy((char *)data, bytes);
-                      put(key + "-taken", "");
-                      return true;
-                  },
-                  number ? "" : pair});
+    Step step = [=, posted = false]() mutable {
+        if (sends && !std::exchange(posted, true)) put(key, string((char *)data, bytes));
+        if (sends) return bytes <= SMALL || exists(key + "-taken");
+        if (!exists(key) || get(key).size() != bytes) return false;
+        get(key).copy((char *)data, bytes);
+        put(key + "-taken", "");
+        return true;
+    };
+    return issue({comm, stream, step, number ? "" : pair});
 }
 }  // namespace
 
@@ -234,6 +241,10 @@ ncclResult_t ncclGroupEnd() {
     return ncclSuccess;
 }
 
+// For jobs, through ctypes: this process's calls still reach the head of their streams, but move
+// no data and end only by an abort.
+extern "C" void standin_cut_link() { is_cut = true; }
+
 #define PARTS [=](const std::vector<string> &parts)
 ncclResult_t ncclAllReduce(const void *in, void *out, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
@@ -242,9 +253,10 @@ ncclResult_t ncclAllReduce(const void *in, void *out, size_t count, ncclDataType
 }
 ncclResult_t ncclReduce(const void *in, void *out, size_t count, ncclDataType_t type,
                         ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+    bool is_root = root == comm->rank;
     return collective(
         'r', in, out, count * width(type), comm, stream,
-        PARTS { return root == comm->rank ? reduce(parts, type, op) : ""; });
+        PARTS { return is_root ? reduce(parts, type, op) : ""; }, is_root ? EVERYONE : comm->rank);
 }
 ncclResult_t ncclReduceScatter(const void *in, void *out, size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
@@ -256,7 +268,7 @@ ncclResult_t ncclReduceScatter(const void *in, void *out, size_t count, ncclData
 ncclResult_t ncclBroadcast(const void *in, void *out, size_t count, ncclDataType_t type, int root,
                            ncclComm_t comm, cudaStream_t stream) {
     return collective(
-        'b', in, out, count * width(type), comm, stream, PARTS { return parts[root]; });
+        'b', in, out, count * width(type), comm, stream, PARTS { return parts[root]; }, root);
 }
 ncclResult_t ncclBcast(void *data, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
                        cudaStream_t stream) {

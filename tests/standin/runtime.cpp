@@ -1,5 +1,6 @@
 // CUDA's memory, streams and events on the host. Copies move real bytes in stream order.
 // Kernels compute nothing: with torch's memory cache off, an operation's output is zeros.
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -43,10 +44,16 @@ auto &defaults = *new std::map<int, CUstream_st *>;
 auto &blocks = *new std::map<char *, Block>;
 using Locked = std::unique_lock<std::mutex>;
 
-int device() {
-    int current;
-    cudaGetDevice(&current);
-    return current;
+std::atomic<double> query_seconds;
+
+int device() { return standin_use_device(); }
+
+// A device that has failed runs nothing more.
+bool run(Step &step) { return !standin_sticky_error() && step(); }
+
+bool python_started_this_thread() {
+    static auto thread_state = (void *(*)())dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState");
+    return gettid() != getpid() && thread_state && thread_state();
 }
 
 CUstream_st *resolve(cudaStream_t stream) {
@@ -59,7 +66,7 @@ void work() {
     for (Locked held(lock);;) {
         bool moved = false, waiting = false;
         for (auto &stream : streams) {
-            for (; !stream.steps.empty() && stream.steps.front()(); moved = true)
+            for (; !stream.steps.empty() && run(stream.steps.front()); moved = true)
                 stream.steps.pop_front();
             waiting |= !stream.steps.empty();
         }
@@ -77,8 +84,8 @@ std::shared_ptr<Mark> mark(cudaStream_t stream) {
 }
 
 cudaError_t await(std::shared_ptr<Mark> awaited) {
-    while (awaited && !awaited->done) usleep(200);
-    return cudaSuccess;
+    while (awaited && !awaited->done && !standin_sticky_error()) usleep(200);
+    return standin_sticky_error();
 }
 
 Block block_at(const void *address) {
@@ -91,6 +98,7 @@ Block block_at(const void *address) {
 }
 
 cudaError_t allocate(void **address, size_t size, cudaMemoryType type) {
+    if (auto error = standin_sticky_error()) return error;
     if (size > 16ULL << 30) return cudaErrorMemoryAllocation;
     *address = mmap(nullptr, size + 1, PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -105,7 +113,7 @@ void enqueue(cudaStream_t stream, Step step) {
     std::call_once(started, [] { std::thread(work).detach(); });
     Locked held(lock);
     auto &steps = resolve(stream)->steps;
-    if (steps.empty() && step()) return;
+    if (steps.empty() && run(step)) return;
     steps.push_back(std::move(step));
     woken.notify_one();
 }
@@ -126,6 +134,7 @@ cudaError_t cudaHostAlloc(void **address, size_t size, unsigned) {
 cudaError_t cudaFree(void *) { return cudaSuccess; }  // queued steps may still use it
 cudaError_t cudaFreeHost(void *) { return cudaSuccess; }
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
+    standin_use_device();
     *free = *total = 16ULL << 30;
     return cudaSuccess;
 }
@@ -143,7 +152,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, cudaMemcpyK
     else
         enqueue(stream, [=] { return !!memmove(to, from, size); });
     return block_at(to).type == cudaMemoryTypeUnregistered ? cudaStreamSynchronize(stream)
-                                                           : cudaSuccess;
+                                                           : standin_sticky_error();
 }
 cudaError_t cudaMemcpyPeerAsync(void *to, int, const void *from, int, size_t size,
                                 cudaStream_t stream) {
@@ -151,7 +160,7 @@ cudaError_t cudaMemcpyPeerAsync(void *to, int, const void *from, int, size_t siz
 }
 cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t stream) {
     enqueue(stream, [=] { return !!memset(to, value, size); });
-    return cudaSuccess;
+    return standin_sticky_error();
 }
 
 // ---- streams and events
@@ -162,6 +171,7 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned, int) {
 }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return await(mark(stream)); }
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    if (auto error = standin_sticky_error()) return error;
     Locked held(lock);
     return resolve(stream)->steps.empty() ? cudaSuccess : cudaErrorNotReady;
 }
@@ -170,10 +180,11 @@ cudaError_t cudaDeviceSynchronize() {
         Locked held(lock);
         bool busy = false;
         for (auto &stream : streams) busy |= stream.device == device() && !stream.steps.empty();
-        if (!busy) return cudaSuccess;
+        if (!busy || standin_sticky_error()) return standin_sticky_error();
     }
 }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
+    standin_use_device();
     *event = new CUevent_st;
     return cudaSuccess;
 }
@@ -184,12 +195,16 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     std::atomic_store(&event->mark, mark(stream));
-    return cudaSuccess;
+    return standin_sticky_error();
 }
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
     return cudaEventRecord(event, stream);
 }
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+    if (query_seconds && python_started_this_thread())
+        std::this_thread::sleep_for(std::chrono::duration<double>(query_seconds.load()));
+    if (auto error = standin_sticky_error()) return error;
+    if (query_spoils_capture()) return cudaErrorStreamCaptureUnsupported;
     auto latest = std::atomic_load(&event->mark);
     return !latest || latest->done ? cudaSuccess : cudaErrorNotReady;
 }
@@ -197,6 +212,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     return await(std::atomic_load(&event->mark));
 }
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
+    if (auto error = standin_sticky_error()) return error;
     *milliseconds =
         std::chrono::duration<float, std::milli>(end->mark->at - start->mark->at).count();
     return cudaSuccess;
@@ -204,8 +220,12 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
     if (auto latest = std::atomic_load(&event->mark))
         enqueue(stream, [latest] { return latest->done.load(); });
-    return cudaSuccess;
+    return standin_sticky_error();
 }
+
+// For jobs, through ctypes: makes each query of an event take that long. The main thread and
+// torch's own threads, such as NCCL's watchdog, are spared.
+extern "C" void standin_hold_queries(double seconds) { query_seconds = seconds; }
 
 // For jobs, through ctypes: a kernel that keeps `stream` busy.
 extern "C" void standin_kernel(cudaStream_t stream, double seconds) {

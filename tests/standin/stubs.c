@@ -1,13 +1,22 @@
 /* Calls that only have to succeed. No headers, so that unused arguments can be left out. */
 #define SUCCEEDS(name) \
     int name(void) { return 0; }
-SUCCEEDS(cudaLaunchKernel)
-SUCCEEDS(cudaLaunchKernelExC)
-SUCCEEDS(__cudaLaunchKernel)
+#define LAUNCHES(name) \
+    int name(void) { return standin_use_device(), standin_sticky_error(); }
+int standin_use_device(void), standin_sticky_error(void);
+
+LAUNCHES(cudaLaunchKernel)
+LAUNCHES(cudaLaunchKernelExC)
+LAUNCHES(__cudaLaunchKernel)
+LAUNCHES(cudaGraphLaunch)
+SUCCEEDS(cudaGraphDestroy)
+SUCCEEDS(cudaGraphExecDestroy)
+SUCCEEDS(cudaUserObjectCreate)
+SUCCEEDS(cudaUserObjectRelease)
+SUCCEEDS(cudaGraphRetainUserObject)
 SUCCEEDS(__cudaGetKernel)
 SUCCEEDS(__cudaPushCallConfiguration)
 SUCCEEDS(__cudaPopCallConfiguration)
-SUCCEEDS(cudaPeekAtLastError)
 SUCCEEDS(cudaFuncSetAttribute)
 SUCCEEDS(cudaFuncGetAttributes)
 SUCCEEDS(cudaStreamDestroy)
@@ -32,14 +41,6 @@ int cublasCreate_v2(void **handle) {
 }
 int cuCtxGetCurrent(void **context) {
     *context = context;
-    return 0;
-}
-int cudaStreamIsCapturing(void *stream, int *status) {
-    *status = 0;
-    return 0;
-}
-int cudaStreamGetCaptureInfo(void *stream, int *status) {
-    *status = 0;
     return 0;
 }
 int cudaStreamGetPriority(void *stream, int *priority) {

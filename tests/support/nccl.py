@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -53,20 +54,41 @@ def busy_gpu(seconds):
         torch.cuda._sleep(int(seconds * CYCLES_PER_SECOND))
 
 
+def fail_gpu():
+    """Give this process's stand-in GPUs an illegal memory access, which no call clears."""
+    ctypes.CDLL(None).standin_fail()
+
+
+def cut_link():
+    """Keep this process's NCCL calls on the stand-in from ending, and so those that need them."""
+    ctypes.CDLL(None).standin_cut_link()
+
+
+def hold_queries(seconds):
+    """Make each query of a stand-in event take that long in threads that Python started."""
+    ctypes.CDLL(None).standin_hold_queries(ctypes.c_double(seconds))
+
+
+def gpus_with_context():
+    """List the GPUs on which this process has a context."""
+    return [n for n in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(n)]
+
+
 def _count_on_host():
-    """Move the sums of sizes in object collectives to the CPU, since the stand-in cannot add."""
+    """Move the arithmetic of object collectives to the CPU, since the stand-in has none."""
     from torch.utils._pytree import tree_leaves, tree_map_only  # old torch lacks them
 
     def on_host(function):
         def call(*args, **kwargs):
-            tensors = [leaf for leaf in tree_leaves(args) if torch.is_tensor(leaf)]
-            if kwargs or not tensors or any(tensor.dtype != torch.int64 for tensor in tensors):
-                return function(*args, **kwargs)
+            if sys._getframe(1).f_globals.get("__name__") != dist.distributed_c10d.__name__:
+                return function(*args, **kwargs)  # the copies would make others wait for the GPU
+            device = next(leaf.device for leaf in tree_leaves(args) if torch.is_tensor(leaf))
             copies = tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
-            return function(*copies).to(tensors[0].device)
+            return function(*copies, **kwargs).to(device)
 
         return call
 
-    for owner, names in (torch, ["sum", "cat"]), (torch.Tensor, ["__gt__", "__radd__"]):
+    operators = ["__gt__", "__add__", "__radd__", "__iadd__"]
+    for owner, names in (torch, ["sum", "cat"]), (torch.Tensor, operators):
         for name in names:
             setattr(owner, name, on_host(getattr(owner, name)))
