@@ -86,6 +86,8 @@ test-matrix:
 	done
 
 bench: setup
+	$(MAKE) setup VENV=.venv-cuda TORCH=torch==2.14.1
+	.venv-cuda/bin/python benchmarks/host_cost.py --launches 3 --seconds 6
 	$(BIN)/python $(COMPILE)
 	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/overhead.py

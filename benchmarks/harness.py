@@ -31,6 +31,8 @@ def _numbers(lines):
 class Job(contextlib.AbstractContextManager):
     """With `hosts`, each rank has a run folder and a monitor of its own, as on separate hosts."""
 
+    program = WORKLOAD
+
     def __init__(self, task, variant, ranks=2, hosts=False, stderr=subprocess.DEVNULL, **env):
         self._folder, self._tag = tempfile.TemporaryDirectory(), uuid.uuid4().hex
         self.folder = Path(self._folder.name)
@@ -51,7 +53,7 @@ class Job(contextlib.AbstractContextManager):
         }
         self.ranks = [
             subprocess.Popen(
-                [sys.executable, WORKLOAD, task],
+                [sys.executable, self.program, task],
                 env={**common, "RANK": str(n), "DDPGUARD_DIR": f"{self.folder}/{n * hosts}"},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
