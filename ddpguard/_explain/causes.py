@@ -75,7 +75,7 @@ def _refine_device(finding: Finding, job: Job, alike: list[Clue]) -> None:
         pairs = [clue.fields for clue in alike if clue.name == first.name]
         finding.culprit_ranks = sorted({int(pair[k]) for pair in pairs for k in ("one", "other")})
         return
-    placed = job.named("placement")
+    placed, is_said_by_nccl = job.named("placement"), first.name == "duplicate-gpu-unnamed"
     if len(ranks_of(placed)) > 1 and len({clue.fields["device"] for clue in placed}) == 1:
         finding.culprit_ranks = ranks_of(placed)
         finding.summary = (
@@ -83,7 +83,12 @@ def _refine_device(finding: Finding, job: Job, alike: list[Clue]) -> None:
             f"(cuda:{placed[0].fields['device']})"
         )
         finding.evidence[-1:] = [clue.quoted for clue in placed[:2]]
-    elif job.world < 2 and len(alike) < 2 and not job.having(Role.EXIT, Role.ECHO):
+    elif (
+        not is_said_by_nccl
+        and job.world < 2
+        and len(alike) < 2
+        and not job.having(Role.EXIT, Role.ECHO)
+    ):
         is_full = first.name == "context-memory"
         finding.code = "device-memory-low" if is_full else "rank-raised"
         finding.summary = f"{who(alike)} could not start on its GPU"

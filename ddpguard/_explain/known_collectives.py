@@ -167,7 +167,7 @@ SIGNATURES = (
                 "nccl-truncated",
                 Role.CAUSE,
                 "truncated :",
-                r" receiv\w+ \d+ bytes instead of",
+                r" receiv\w+ \d+(?:,\d+)? bytes instead of",
             ),
             ("nccl-ras", Role.VAGUE, "launched up to operation", r" \d+"),
         )
@@ -312,6 +312,7 @@ SIGNATURES = (
         for name, start in (
             ("infiniband", "NET/IB : Got completion"),
             ("infiniband-new", "NET/IB: Got completion"),
+            ("infiniband-gin", "NET/IB/GIN: Got completion"),
         )
     ),
     KnownMessage("gloo-closed", Role.EFFECT, "Connection closed by peer", lead=_BY_TORCH),

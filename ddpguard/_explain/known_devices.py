@@ -9,6 +9,7 @@ _CUDA_FAILED = (
 _FIRST_USE = (
     r"\b(?:_apply|set_device|_lazy_init|barrier|init_process_group|mem_get_info)\b|\.cuda\("
 )
+_WHY_SHARED = "set_device is missing, a device is hard-coded, or there are more ranks than GPUs"
 _WORKER = r" \(pid \d+\) is killed by signal: "
 
 SIGNATURES = (
@@ -20,7 +21,16 @@ SIGNATURES = (
         code="device-shared",
         fix=advice.OWN_DEVICE,
         summary="ranks {one} and {other} use the same GPU ({bus})",
-        note="set_device is missing, a device is hard-coded, or there are more ranks than GPUs",
+        note=_WHY_SHARED,
+    ),
+    KnownMessage(
+        "duplicate-gpu-unnamed",  # from NCCL 2.30.3, which no longer says which ranks
+        Role.CAUSE,
+        "Multiple Ranks are using the same GPU",
+        code="device-shared",
+        fix=advice.OWN_DEVICE,
+        summary="several ranks use the same GPU",
+        note=_WHY_SHARED,
     ),
     *(
         KnownMessage(
@@ -137,6 +147,7 @@ SIGNATURES = (
             ("gpu-memory", "out of memory. Tried to allocate", "(?! more than 1EB)", ""),
             ("gpu-memory-driver", "out of memory", "", _CUDA_FAILED),
             ("gpu-memory-nccl", "Failed to CUDA calloc", "", ""),
+            ("gpu-memory-nccl-malloc", "Failed to CUDA malloc", "", ""),
         )
     ),
     *(

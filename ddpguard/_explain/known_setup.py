@@ -317,6 +317,9 @@ SIGNATURES = (
             ("nccl-connect-old", "NCCL WARN Connect to", r" \S+ failed", False),
             ("nccl-connect-net", "NCCL WARN Net : Connect to", r" \S+ failed", False),
             ("nccl-poll", "socketPollConnect:", r" [Cc]onnect", True),
+            ("nccl-poll-new", "ncclOsSocketPollConnect", r"(?:: connect)? to \S+", True),
+            ("nccl-connect-new", "ncclOsSocketStartConnect: connect to", r" \S+", True),
+            ("nccl-retries", "exceeded error retry count after", r" \d+ attempts", False),
         )
     ),
 )

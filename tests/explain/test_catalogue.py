@@ -31,6 +31,7 @@ BARRIER = (
     "rank: 0, for key: store_based_barrier_key:1 (world_size=4, worker_count=3, timeout=0:30:00)"
 )
 WORK = "WorkNCCL(SeqNum=7, OpType=BROADCAST, Timeout(ms)=1000)"
+SAME_GPU = "Multiple Ranks are using the same GPU/Partition. Set NCCL_MULTI_RANK_GPU_ENABLE=1 to enable this configuration."
 FORKED = "Cannot re-initialize CUDA in forked subprocess."
 KEY = "wait timeout after 1000ms, keys: /a"
 
@@ -38,6 +39,7 @@ KEY = "wait timeout after 1000ms, keys: /a"
 SAMPLES = {
     "device-shared": {
         "duplicate-gpu": "NCCL WARN Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1a000",
+        "duplicate-gpu-unnamed": f"init.cc:1141 (initTransportsRank) NCCL WARN {SAME_GPU}",
         "context-memory": raised("CUDA error: out of memory", "_apply") + "world_size=2",
         "context-unknown": raised("CUDA error: unknown error", "set_device") + "world_size=2",
         "context-busy": raised("CUDA error: CUDA-capable device(s) is/are busy or unavailable") + "world_size=2",
@@ -64,6 +66,7 @@ SAMPLES = {
         "gpu-memory": raised("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"),
         "gpu-memory-driver": raised("CUDA error: out of memory"),
         "gpu-memory-nccl": "NCCL WARN Failed to CUDA calloc 1024 bytes",
+        "gpu-memory-nccl-malloc": "NCCL WARN Failed to CUDA malloc 1024 bytes",
         "illegal-access": raised("CUDA error: an illegal memory access was encountered"),
         "device-assert": "watchdog thread terminated with exception: CUDA error: device-side assert triggered",
         "launch-failure": raised("CUDA error: unspecified launch failure"),
@@ -193,6 +196,10 @@ SAMPLES = {
         "nccl-connect-net": "NCCL WARN Net : Connect to 10.0.0.2<41> failed : No route to host",
         "nccl-poll": "NCCL WARN socketPollConnect: Connect to 10.0.0.2<41> returned 113",
         "no-parameters": raised(SAME_MODEL + "0 params."),
+        "nccl-poll-new": "NCCL WARN ncclOsSocketPollConnect to 10.0.0.2<41> failed with error Bad file descriptor",
+        "nccl-connect-new": "NCCL WARN ncclOsSocketStartConnect: connect to 10.0.0.2<41> failed : Network is unreachable",
+        "nccl-retries": "NCCL WARN ncclOsSocketPollConnect: connect to 10.0.0.2<41> returned Connection refused, exceeded error retry count after 35 attempts",
+        "infiniband-gin": "NCCL WARN NET/IB/GIN: Got completion from peer 10.0.0.2<41> with status=12 opcode=0",
         "infiniband": "NCCL WARN NET/IB : Got completion from peer 10.0.0.2<41> with error 12, vendor err 129",
         "infiniband-new": "NCCL WARN NET/IB: Got completion from peer 10.0.0.2<41> with status=12 opcode=0",
     },
@@ -302,6 +309,8 @@ def test_the_words_of_a_message_in_another_order_are_no_finding(verdict, signatu
         "train.py:3: UserWarning: CUDA initialization: CUDA driver initialization failed",
         "WARNING: CUDA out of memory. Tried to allocate 2 GiB; skipping this batch",
         "CUDA out of memory. Tried to allocate 2 GiB; halving the batch\n" + logs.steps(),
+        "NCCL INFO ncclOsSocketPollConnect: connect to 10.0.0.2<41> returned Connection refused, retrying (1/34) after sleep for 100 msec\n"
+        + logs.steps(),
         "wandb: ConnectionResetError: [Errno 104] Connection reset by peer, retrying",
         '    raise RuntimeError("Expected to have finished reduction in the prior iteration")',
         '    if "CUDA out of memory. Tried to allocate" in str(error):',
@@ -324,6 +333,20 @@ def test_harmless_text_is_no_finding(explain, log):
     result = explain(log)
     assert result["findings"] == []
     assert "no known failure" in result["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("message", "code"),
+    [
+        (SAME_GPU, "device-shared"),
+        ("Message truncated : received 64,64 bytes instead of 4,4", "collective-mismatch"),
+        ("NET/IB: Got completion from peer 10.0.0.2<41> with status=IBV_WC_RETRY_EXC_ERR(12) opcode=IBV_WC_SEND(0)", "transport-stalled"),
+        ("Error while creating shared memory segment /dev/shm/nccl-a (size 9), error: No space left on device (28)", "shm-too-small"),
+    ],
+)  # fmt: skip
+def test_the_last_error_of_nccl_2_30_is_the_cause(verdict, message, code):
+    log = raised(f"NCCL error in: NCCLUtils.cpp:94, invalid usage\nLast error:\n{message}")
+    assert verdict(log)[0] == code
 
 
 def test_any_mixture_of_messages_gets_a_whole_answer(explain):

@@ -68,6 +68,28 @@ def test_a_failed_placement_names_the_ignored_option():
     assert "LOCAL_RANK=1" in told(ranks)
 
 
+@pytest.fixture(
+    params=[
+        "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1a000",
+        "Multiple Ranks are using the same GPU/Partition. Set NCCL_MULTI_RANK_GPU_ENABLE=1",
+    ]
+)
+def refusal(request):
+    return "DistBackendError", f"NCCL error in: x, invalid usage\nLast error:\n{request.param}"
+
+
+def test_nccl_refuses_a_shared_gpu(refusal):
+    ranks = [rank.sees(2).places(0) for rank in world(2)]
+    ranks[0].raises(*refusal)
+    assert found(ranks) == [("error", "device-shared", [0, 1])]
+
+
+def test_late_visibility_is_why_nccl_finds_a_shared_gpu(refusal):
+    rank = Rank(0, 1).raises(*refusal)
+    rank.status.devices.late_change = facts.LateChange(None, "2", "driver")
+    assert found([rank]) == [("error", "visible-devices-changed", [0])]
+
+
 def test_more_ranks_than_gpus():
     ranks = [rank.sees(1, "0,1").places(0, **USED) for rank in world(2)]
     assert found(ranks) == [("error", "too-few-devices", [0, 1])]

@@ -18,6 +18,8 @@ _NO_DEVICE = re.compile(
     r"invalid device ordinal|device < num_gpus|Invalid device id|No CUDA GPUs|"
     r"out of range for the available"
 )
+# NCCL has the second wording from 2.30.3.
+_SHARED_GPU = re.compile(r"Duplicate GPU|Multiple Ranks are using the same GPU")
 _NO_GROUP = re.compile(r"[Dd]efault process group (has not been|is not) initialized")
 
 
@@ -25,6 +27,10 @@ def _fatal_message(rank: Rank) -> str:
     rendezvous = rank.status.rendezvous
     raised = endings.fatal_exception(rank) or (rendezvous and rendezvous.failure)
     return raised.message if raised else ""
+
+
+def says_gpu_is_shared(message: str) -> bool:
+    return bool(_SHARED_GPU.search(message))
 
 
 def forked_too_late(rank: Rank) -> Finding | None:
@@ -76,10 +82,12 @@ def late_visibility(rank: Rank) -> Finding | None:
 def failed_of_visibility(rank: Rank) -> Finding | None:
     """Blame a failure on a late CUDA_VISIBLE_DEVICES. In training, only device errors count."""
     raised, message = endings.fatal_exception(rank), _fatal_message(rank)
-    if rank.status.devices.late_change is None or (raised and endings.is_effect(raised)):
+    is_shared = says_gpu_is_shared(message)  # an NCCL error, but no effect of a peer's failure
+    is_effect = raised is not None and endings.is_effect(raised) and not is_shared
+    if rank.status.devices.late_change is None or is_effect:
         return None
     is_early = not rank.step and "cuda" in message.lower()
-    is_about_device = _NO_DEVICE.search(message) or "Duplicate GPU" in message
+    is_about_device = _NO_DEVICE.search(message) or is_shared
     return late_visibility(rank) if is_early or is_about_device else None
 
 

@@ -45,7 +45,9 @@ def errors(waits: Waits) -> Iterator[Verdict]:
 
 def _failed_placing(rank: Rank) -> bool:
     placement, raised = device_table.chosen(rank), endings.fatal_exception(rank)
-    return bool(placement and raised and (placement.failed or "Duplicate GPU" in raised.message))
+    if placement is None or raised is None:
+        return False
+    return placement.failed or device_faults.says_gpu_is_shared(raised.message)
 
 
 def _pending_share(job: Job, rank: Rank) -> Iterator[Verdict]:

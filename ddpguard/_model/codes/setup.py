@@ -140,7 +140,8 @@ CHAPTERS = (
             Page(
                 "device-shared",
                 "Ranks of one NCCL group use one GPU, or a shared placement failed. A helper model "
-                "on GPU 0 is fine.",
+                "on GPU 0 is fine. NCCL says `Duplicate GPU detected`, or from 2.30.3 "
+                "`Multiple Ranks are using the same GPU/Partition`.",
                 "`set_device(LOCAL_RANK)`.",
                 wrong=("model.cuda()  # every rank takes cuda:0"),
                 right=('torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))\nmodel.cuda()'),
