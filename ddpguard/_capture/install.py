@@ -14,7 +14,15 @@ from ddpguard._capture.comms import functional, group_creation, groups
 from ddpguard._capture.core import events
 from ddpguard._capture.core.failsafe import ESSENTIAL
 from ddpguard._capture.core.state import guard
-from ddpguard._capture.process import attempts, devices, exits, setup, signals, stack_publisher
+from ddpguard._capture.process import (
+    attempts,
+    devices,
+    exits,
+    flight_recorder,
+    setup,
+    signals,
+    stack_publisher,
+)
 from ddpguard._capture.training import hooks as training
 from ddpguard._imports import when_imported
 from ddpguard._linux import background, stdio
@@ -65,6 +73,8 @@ def _start(torch: ModuleType) -> None:
 def _hook_torch() -> None:
     events.record_opened.listen(heartbeat.start)
     events.record_closing.listen(heartbeat.stop)
+    events.record_closing.listen(flight_recorder.finish)
+    events.error_announced.listen(flight_recorder.begin)
     events.verdict_wanted.listen(heartbeat.refresh)
     events.group_ready.listen(group_creation.on_group_ready)
     events.group_ready.listen(lambda _: functional.register_kernels())

@@ -109,7 +109,7 @@ class Relay:
             self._first_ends.setdefault(attempt, event.wait_status)
         if event.kind == events.UNSUPERVISED or attempt not in self._printed:
             self._printed.discard(attempt)
-        elif event.kind == events.NOTE:
+        elif event.kind in (events.NOTE, events.DUMPED):
             self._notes.append(event)
         elif event.kind != events.FINDING or finding is None or finding.severity != ERROR:
             self._log.event(event, report)

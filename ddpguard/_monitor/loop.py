@@ -20,6 +20,7 @@ from ddpguard._model.errors import RunFolderError
 from ddpguard._model.finding import Finding
 from ddpguard._monitor import host_probes, stopping
 from ddpguard._monitor.cluster.coordinator import Coordinator
+from ddpguard._monitor.flight_dumps import FlightDumps
 from ddpguard._monitor.journal import Journal
 from ddpguard._monitor.publisher import Publisher
 from ddpguard._monitor.rank_process import LocalRanks, RankProcess
@@ -47,6 +48,7 @@ class Monitor:
         self._cluster = Coordinator(self._journal)
         self._report_writer = ReportWriter(self._journal.log)
         self._ranks = LocalRanks(attempt)
+        self._flight_dumps = FlightDumps(attempt, self._journal, self._ranks)
         self._stopped: set[RankProcess] = set()
         self._polled_at = self._ticked_at = time.monotonic()
         self._moved_at, self._calls, self._has_moved = self._polled_at, 0, False
@@ -75,6 +77,7 @@ class Monitor:
                     rank_process.resumed_at = now
             try:
                 self._tick(now)
+                self._flight_dumps.announce()
             except Exception as error:
                 self._carry_on_after(error)
             if self._journal.error is not None and not self._journal.is_supervised:
@@ -263,6 +266,7 @@ class Monitor:
 
     def _answer(self, requests: dict[RankProcess, int]) -> None:
         if requests:  # in a container, the monitor may end with the rank that has asked
+            self._flight_dumps.wait()
             self._copier.flush(_COPY_TIMEOUT)
         for rank_process, request in requests.items():
             rank_process.reader.put(layout.CHECK_DONE_AT, request)
@@ -278,6 +282,7 @@ class Monitor:
         stopping.wait_until(
             lambda: all(p.has_heard(self._journal.offset) for p in current), layout.CALLBACK_TIMEOUT
         )
+        self._flight_dumps.wait()
         asking = {p: request for p in current if (request := p.request)} or requests
         self._answer(asking)  # these raise in the script's own thread, and get time to tidy up
         stopping.wait_until(

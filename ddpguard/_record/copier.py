@@ -11,7 +11,7 @@ import threading
 import time
 
 from ddpguard._model.errors import RunFolderError
-from ddpguard._record import events, folders, layout, live, monitor_launch
+from ddpguard._record import events, flight_dumps, folders, layout, live, monitor_launch
 from ddpguard._record.reader import record_prefixes
 from ddpguard._record.writer import create_private
 
@@ -56,6 +56,7 @@ class Copy:
             if self._written.get(name) != content:
                 self._write(name, self._written.pop(name, None), content)
                 self._written[name] = content
+        flight_dumps.copy(self._source, self.target)
 
     def _is_as_written(self, name: str) -> bool:
         """Return whether a file is still there, and nobody has cut it short."""

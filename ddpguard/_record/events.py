@@ -26,6 +26,7 @@ STOPPING = "stopping"
 INTERRUPTED = "interrupted"  # the user or a scheduler signalled the job
 ENDED = "ended"  # a rank's process is gone
 NOTE = "note"
+DUMPED = "dumped"  # says where Flight Recorder's dumps are
 JOINED = "joined"  # `job` names the attempt on all of its hosts
 UNSUPERVISED = "unsupervised"  # the supervisor prints nothing that follows
 

@@ -6,6 +6,7 @@ FORMAT = 1
 MAGIC = b"ddpguard"
 
 CALLBACK_TIMEOUT = 30.0  # seconds that a rank's `on_finding` callbacks get before it is stopped
+FLIGHT_DUMP_TIMEOUT = 1.0  # the same for saving Flight Recorder's dumps
 SUSPENDED_AFTER = 2.0  # a longer gap in a polling loop means that its process was suspended
 
 RING_SUFFIX, NOTES_SUFFIX = ".ring", ".notes"
@@ -25,6 +26,7 @@ BACKWARD = struct.Struct("<II")  # channel and site of a running DDP backward pa
 HEARTBEAT_AT = 64
 # heartbeat, wall clock, awake since, last completion, its thread's id, other threads, callbacks
 HEARTBEAT = struct.Struct("<ddddI??")
+FLIGHT_DUMPED_AT = 120  # 1 once the rank has saved Flight Recorder's dumps, or has none
 HEADER_SIZE = 128
 
 # An area holds the latest version of one record. Writes alternate between two copies, so one is

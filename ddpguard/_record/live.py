@@ -13,7 +13,7 @@ import shutil
 import tempfile
 import time
 
-from ddpguard._record import folders, layout, monitor_launch
+from ddpguard._record import flight_dumps, folders, layout, monitor_launch
 from ddpguard._record.writer import create_private
 
 _LIVE, _COPY_FILE = "live", "copied-to"
@@ -67,6 +67,7 @@ def remove_records(prefixes: list[str]) -> None:
         for suffix in layout.SUFFIXES:
             with contextlib.suppress(OSError):
                 os.unlink(prefix + suffix)
+        flight_dumps.remove(prefix)
 
 
 def prune() -> None:

@@ -40,6 +40,7 @@ class BackwardPass(NamedTuple):
 record_opened: Event[None] = Event()  # just before the monitor can see it
 record_closing: Event[None] = Event()
 verdict_wanted: Event[None] = Event()  # all that is known must go into the record now
+error_announced: Event[None] = Event()  # before the callbacks hear of it; must not block
 group_ready: Event[bool] = Event()  # True if the default group is older than the guard
 group_shrunk: Event[object] = Event()  # any group but the default one
 device_used: Event[DeviceUse] = Event()  # by DDP, or by a call on NCCL

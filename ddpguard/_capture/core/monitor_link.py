@@ -6,6 +6,7 @@ import threading
 import time
 from typing import Callable
 
+from ddpguard._capture.core.events import error_announced
 from ddpguard._capture.core.exceptions import describe_fault
 from ddpguard._capture.core.status import RankStatus
 from ddpguard._linux.stdio import warn
@@ -57,6 +58,8 @@ class MonitorLink:
         """Act on new events without blocking, and return the thread that runs the callbacks."""
         with self._delivering:
             news, earlier = self._events.new_events(), self._thread
+            if any(map(_is_error, news)):
+                error_announced.emit(None)
             if news:
                 arguments = earlier, news, self._events.offset
                 self._thread = threading.Thread(
@@ -89,7 +92,7 @@ class MonitorLink:
     def _keep(self, event: events.Event) -> None:
         """Keep the findings that a failed call, or the next one, is to raise."""
         status, finding = self._status, event.finding
-        if event.kind == events.FINDING and finding and finding.severity == ERROR:
+        if _is_error(event):
             status.error = status.error or finding
         elif event.kind == events.STOPPING:
             status.verdict = status.verdict or finding
@@ -97,6 +100,11 @@ class MonitorLink:
             status.suspicion = finding
         elif event.kind == events.RECOVERED and events.ends_suspicion(event, status.suspicion):
             status.suspicion = None
+
+
+def _is_error(event: events.Event) -> bool:
+    finding = event.finding
+    return event.kind == events.FINDING and finding is not None and finding.severity == ERROR
 
 
 def _start_or_run(thread: threading.Thread) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Sequence
+from typing import Iterator, Sequence
 
 from ddpguard._diagnose import engine, wording
 from ddpguard._diagnose.analysis import endings
 from ddpguard._model.codes import LATENESS_CODES
 from ddpguard._model.finding import ERROR, PROVEN, Finding
-from ddpguard._record import events, folders
+from ddpguard._outputs.flight_dumps import describe
+from ddpguard._record import events, flight_dumps, folders
 from ddpguard._report.build import attempts, unchecked
 from ddpguard._report.build.attempts import UNREACHABLE, Attempt
 from ddpguard._report.render.report import RankSummary, Report, summarise
@@ -45,11 +46,18 @@ def of_attempts(name: str, runs: list[list[str]]) -> Run:
             summaries[rank.rank] = summarise(rank, earlier)
     if not summaries:
         report.notes.append(NO_RANKS)
+    report.notes += _places_of_dumps([path for run in runs for path in run])
     report.findings = distinct([finding for finding, _ in found])
     report.unchecked = unchecked.describe(whole)
     report.ranks = [summary for _, summary in sorted(summaries.items())]
     sources = (attempt for finding, attempt in found if finding is report.findings[0])
     return Run(report, whole, next(sources, latest(whole)))
+
+
+def _places_of_dumps(paths: list[str]) -> Iterator[str]:
+    for backend in flight_dumps.BACKENDS:
+        if holders := [path for path in paths if flight_dumps.ranks_in(path, backend)]:
+            yield describe(holders, backend)
 
 
 def _without_helpers(whole: list[Attempt]) -> list[Attempt]:
