@@ -31,7 +31,8 @@ def test_disable_leaves_no_trace(jobs):
 
 def test_json_lines(jobs):
     job = jobs.run(PROGRAMS / "basic/mismatch.py", mode="api", env={"DDPGUARD_LOG_FORMAT": "json"})
-    (event,) = [json.loads(line) for line in job.output.splitlines() if line.startswith('{"')]
+    printed = [json.loads(line) for line in job.output.splitlines() if line.startswith('{"')]
+    (event,) = [each for each in printed if each["event"] != "dumped"]
     assert (event["event"], event["level"], event["code"]) == (
         "finding",
         "error",

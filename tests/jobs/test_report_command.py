@@ -64,7 +64,7 @@ def test_a_truncated_record_leaves_what_the_others_know(attempt, capsys):
 
 def test_random_damage_never_gives_a_traceback(attempt, capsys):
     rng = random.Random(0)
-    files = sorted(path for path in attempt.iterdir() if path.stat().st_size)
+    files = sorted(path for path in attempt.iterdir() if path.is_file() and path.stat().st_size)
     for _ in range(150):
         path = rng.choice(files)
         whole = path.read_bytes()
