@@ -98,6 +98,10 @@ def capture(meanwhile):
 
 
 def graphs():
+    def refused_query():
+        with pytest.raises(RuntimeError):
+            event.query()
+
     event = torch.cuda.current_stream().record_event()
     capture(lambda: in_thread(event.query))
     torch.cuda.synchronize()
@@ -105,7 +109,7 @@ def graphs():
     os.environ["STANDIN_STRICT_CAPTURE"] = "1"
     capture(lambda: None)
     with pytest.raises(RuntimeError, match="previous error during capture"):
-        capture(lambda: in_thread(lambda: pytest.raises(RuntimeError, event.query)))
+        capture(lambda: in_thread(refused_query))
 
 
 def cut_link():
