@@ -3,14 +3,18 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 OLDEST_PYTHON ?= python3.8
 OLDEST_VENV ?= .venv-torch-1.12.1
+CUDA_VENV ?= .venv-cuda
 BIN = $(VENV)/bin
+CUDA_BIN = $(CUDA_VENV)/bin
 DEMO = $(BIN)/ddpguard run -- $(BIN)/torchrun --standalone --local_addr=127.0.0.1 --nproc_per_node=3 examples/digits.py
+DEMO_NCCL = $(CUDA_BIN)/python tests/support/standin.py 4 $(CUDA_BIN)/ddpguard run -- \
+  $(CUDA_BIN)/torchrun --standalone --local_addr=127.0.0.1 --nproc_per_node=4 examples/two_groups.py
 # Jobs start hundreds of processes, and PYTHONDONTWRITEBYTECODE would make each compile the package.
 COMPILE = -m compileall -q ddpguard integrations tests/support
 PYTEST = -m pytest -q -n 2 --dist worksteal
 
 .PHONY: setup setup-oldest demo check lint test test-slow test-oldest test-gpu test-standin
-.PHONY: test-matrix docs bench soak
+.PHONY: setup-cuda demo-nccl test-matrix docs bench soak
 
 setup: $(VENV)/.installed
 
@@ -67,10 +71,26 @@ docs: setup
 test-gpu: setup
 	$(BIN)/python -m pytest -q -m gpu
 
-# A CUDA build of torch (several GB) on a fake driver. Needs a C compiler, but no GPU.
-test-standin:
-	$(MAKE) setup VENV=.venv-cuda TORCH=torch==2.14.1
-	.venv-cuda/bin/python -m pytest -q -m standin
+# A CUDA build of torch, for the stand-in GPUs. It takes 5.5 GB, and pip's cache would add 3 GB.
+setup-cuda: $(CUDA_VENV)/.installed
+
+$(CUDA_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_BIN)/pip install --quiet --no-cache-dir torch==2.14.1 numpy pytest pytest-xdist --editable .
+	touch $@
+
+# These two need gcc and g++, but no GPU.
+test-standin: setup-cuda
+	$(CUDA_BIN)/python $(COMPILE)
+	$(CUDA_BIN)/python $(PYTEST) -m standin
+
+demo-nccl: export OMP_NUM_THREADS = 1
+demo-nccl: setup-cuda
+	@echo "The 4 GPUs are stand-ins: torch is real, but CUDA and NCCL are simulated on the CPU."
+	@echo; echo "=== With a bug: rank 3 uses its two groups in the opposite order ==="
+	! $(DEMO_NCCL) --bug
+	@echo; echo "=== Fixed ==="
+	$(DEMO_NCCL)
 
 # The core's tests on the oldest, a middle and the newest supported torch.
 # Needs python3.8, python3.10 and python3.11 on PATH, and about 12 GB of disk.
