@@ -9,9 +9,11 @@ import functools
 import io
 import os
 import pickle
+import threading
 from typing import Any, NoReturn
 
 from ddpguard._capture import torch_compat
+from ddpguard._capture.core import accelerator
 from ddpguard._capture.core.failsafe import Check
 from ddpguard._capture.core.state import guard
 from ddpguard._linux import background
@@ -61,8 +63,9 @@ def _save(writer: RecordWriter, rank: int) -> None:
 @_DUMPS
 def _write_dumps(folder: str, rank: int) -> None:
     devices = [place.ordinal for place in guard.status.devices.placements if place.committed]
-    if devices and torch_compat.torch().cuda.is_initialized():
-        torch_compat.prepare_polling(devices[-1])  # NCCL's dump queries CUDA events
+    is_own_thread = background.is_background_thread(threading.get_ident())
+    if devices and is_own_thread and torch_compat.torch().cuda.is_initialized():
+        accelerator.cuda().select(devices[-1])  # NCCL's dump queries CUDA events
     for backend in flight_dumps.BACKENDS:
         dump = _dump(backend)
         if dump and (data := for_analyser(dump, backend)):
