@@ -109,7 +109,7 @@ class Heartbeat:
             recorder.give_up(slot)
         self._abandoned = abandoned
         before = self._gpu_wait
-        self._gpu_wait = self._gpu_waits.current(threads.main_frame(), self._calls, now)
+        self._gpu_wait = self._gpu_waits.current(recorder, now)
         has_changed = self._stacks_at <= self._moved_at or bool(before) != bool(self._gpu_wait)
         if has_changed or now - self._stacks_at > _STACKS_EVERY:
             self._publish_stacks()

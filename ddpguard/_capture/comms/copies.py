@@ -1,4 +1,4 @@
-"""Tells from outside whether the main thread is held in a copy to or from a GPU, as in `item()`.
+"""Tells from outside whether a thread is held in a copy to or from a GPU, as in `item()`.
 
 Wrapping those methods of Tensor would slow every call and change what subclasses and compilers
 see. So the heartbeat reads which native function the thread is in, and checks that it stays there.
@@ -43,15 +43,25 @@ class _Progress:
 _progress = _Progress()  # it must outlive any pending call
 
 
-def under_way(main: FrameType, now: float) -> tuple[str, float] | None:
-    """Return the function that the thread is held in, and since when."""
-    place = main.f_code, main.f_lasti
-    name = _copy_at(*place)
-    if not name or any(_may_enter_stream(frame.f_code) for frame, _ in traceback.walk_stack(main)):
-        return None
-    since = _progress.none_since(now)
-    is_held = now - since >= _HELD_AFTER and place == (main.f_code, main.f_lasti)
-    return (name, since) if is_held else None
+class Copies:
+    def __init__(self) -> None:
+        self._place: tuple[int, ...] = ()
+        self._since = 0.0
+
+    def under_way(
+        self, frame: FrameType, calls: int, is_main: bool, now: float
+    ) -> tuple[str, float] | None:
+        """Return the function that the thread is held in, and since when."""
+        code, offset = frame.f_code, frame.f_lasti
+        place = (id(frame), id(code), offset, calls)
+        if place != self._place:
+            self._place, self._since = place, now
+        name = _copy_at(code, offset)
+        if not name or any(_may_enter_stream(f.f_code) for f, _ in traceback.walk_stack(frame)):
+            return None
+        # A loop may be seen at one place every time. Only the main thread can be asked directly.
+        since = max(self._since, _progress.none_since(now)) if is_main else self._since
+        return (name, since) if now - since >= _HELD_AFTER * (1 if is_main else 2) else None
 
 
 @functools.lru_cache(maxsize=64)

@@ -3,61 +3,65 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 import threading
 import time
-from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, Dict
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.comms import copies
+from ddpguard._capture.comms.copies import Copies
 from ddpguard._capture.comms.streams import Streams, number_of
 from ddpguard._capture.core import accelerator
 from ddpguard._capture.core.failsafe import Check
 from ddpguard._capture.core.patching import Function, Wrap
+from ddpguard._capture.core.recorder import Recorder
 from ddpguard._capture.core.state import guard
 from ddpguard._model import facts
 
 _WAITS = Check("the record of waits for the GPU")
 
 
-class _MainStream:
-    """The main thread's current stream, which no other thread can ask torch for."""
-
-    id = 0
+class _CurrentStreams(Dict[int, int]):
+    """The id of each thread's current stream, which no other thread can ask torch for."""
 
 
 class GpuWaits:
     def __init__(self) -> None:
         self.synchronizing: tuple[facts.GpuWait, float] | None = None  # and since when
+        self._copies = Copies()
 
-    def current(self, main: FrameType | None, calls: int, now: float) -> facts.GpuWait | None:
+    def current(self, recorder: Recorder, now: float) -> facts.GpuWait | None:
         """Return the wait, if there is one. Only the heartbeat calls it."""
-        found = self.synchronizing or _copy(main, calls, now)
+        found = self.synchronizing or self._copy(recorder, now)
         if found is None:
             return None
         wait, since = found
         stream = guard.attempt.part(Streams).by_number.get(wait.stream)
         return dataclasses.replace(wait, after=stream.after if stream else 0, seconds=now - since)
 
-
-@_WAITS
-def _copy(main: FrameType | None, calls: int, now: float) -> tuple[facts.GpuWait, float] | None:
-    devices = {placement.ordinal for placement in guard.status.devices.placements}
-    devices.update(stream.device for stream in list(guard.attempt.part(Streams).by_number.values()))
-    stream_id = guard.process.part(_MainStream).id
-    if main is None or len(devices) != 1:  # it could be for another GPU
-        return None
-    found, device = copies.under_way(main, now), devices.pop()
-    if found is None:
-        return None
-    return facts.GpuWait(found[0], device, number_of(stream_id, device), calls), found[1]
+    @_WAITS
+    def _copy(self, recorder: Recorder, now: float) -> tuple[facts.GpuWait, float] | None:
+        devices = {placement.ordinal for placement in guard.status.devices.placements}
+        devices.update(each.device for each in list(guard.attempt.part(Streams).by_number.values()))
+        if len(devices) != 1:  # it could be waiting for another GPU
+            return None
+        calls, frames, main = recorder.count, sys._current_frames(), threading.main_thread().ident
+        working = [thread for thread in frames if thread in recorder.autograd_threads]
+        thread = (
+            working[0] if working and torch_compat.is_in_backward(frames.get(main or 0)) else main
+        )
+        if thread is None or thread not in frames:
+            return None
+        found = self._copies.under_way(frames[thread], calls, thread == main, now)
+        device = devices.pop()
+        stream = number_of(guard.process.part(_CurrentStreams).get(thread, 0), device)
+        return (facts.GpuWait(found[0], device, stream, calls), found[1]) if found else None
 
 
 @_WAITS
 def after_set_stream(*_: object, **__: object) -> None:
-    if threading.get_ident() == threading.main_thread().ident:
-        device = torch_compat.current_cuda_device()
-        guard.process.part(_MainStream).id = accelerator.cuda().stream_id(device)
+    stream_id = accelerator.cuda().stream_id(torch_compat.current_cuda_device())
+    guard.process.part(_CurrentStreams)[threading.get_ident()] = stream_id
 
 
 @_WAITS
