@@ -12,7 +12,6 @@ from ddpguard._capture.comms.ddp_backward import RunningPasses
 from ddpguard._capture.comms.gpu_waits import GpuWaits
 from ddpguard._capture.comms.group_creation import BackendThreads
 from ddpguard._capture.comms.queues import Queues
-from ddpguard._capture.comms.streams import Streams
 from ddpguard._capture.core import exceptions
 from ddpguard._capture.core.failsafe import CALLS, ESSENTIAL, Check
 from ddpguard._capture.core.state import Attempt, guard
@@ -32,7 +31,7 @@ class Heartbeat:
         assert attempt.recorder and attempt.link
         self._recorder, self._link, self._status = attempt.recorder, attempt.link, attempt.status
         self._queues, self._passes = attempt.part(Queues), attempt.part(RunningPasses)
-        self._streams, self._sends = attempt.part(Streams), attempt.part(AsyncSends)
+        self._streams, self._sends = attempt.recorder.streams, attempt.part(AsyncSends)
         self._gpu_waits, self._gpu_wait = attempt.part(GpuWaits), facts.Stacks().gpu_wait
         self._training = attempt.part(TrainingState)
         self._stopping = threading.Lock()  # held until then; far cheaper to wait on than an Event
@@ -75,7 +74,7 @@ class Heartbeat:
         if has_moved:
             self._moved_at, self._calls = now, recorder.count
         # Each waking takes the GIL from the script, but queued calls are seen to end only here.
-        has_queues = self._queues.is_used or self._streams.by_number
+        has_queues = self._queues.is_used or self._streams.by_place
         self._period = _PERIOD_WHILE_BUSY if has_moved and not has_queues else _PERIOD
         is_quiet = now - self._moved_at >= _QUIET_AFTER
         # A job that is making calls needs no proof of a deadlock, so its threads are not read.

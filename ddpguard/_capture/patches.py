@@ -18,7 +18,7 @@ from ddpguard._capture.comms import (
     group_creation,
     groups,
     process_group,
-    streams,
+    stream_events,
 )
 from ddpguard._capture.core import accelerator
 from ddpguard._capture.core.patching import Wrap, after, before, patch
@@ -43,7 +43,6 @@ _MODULE, _OPTIMIZER = "torch.nn:Module", "torch.optim:Optimizer"
 _NCCL, _BACKEND = "torch.distributed:ProcessGroupNCCL", "torch._C._distributed_c10d:Backend"
 _SAMPLER = "torch.utils.data.distributed:DistributedSampler"
 _SET_TIMEOUT, _ABORT = after(groups.after_set_timeout), before(groups.before_abort)
-_SET_STREAM = after(gpu_waits.after_set_stream)
 
 PATCHES = (
     # Set-up and exit
@@ -120,10 +119,10 @@ GPU_PATCHES = (
     Patch(_MODULE, "to", devices.placing(".to()", 1)),
     Patch("torch._C", "_cuda_synchronize", gpu_waits.wrap_cuda_synchronize, optional=True),
     Patch("torch.cuda:Stream", "synchronize", gpu_waits.wrap_stream_synchronize),
-    Patch("torch._C", "_cuda_setStream", _SET_STREAM, optional=True),
-    Patch("torch._C", "_accelerator_setStream", _SET_STREAM, optional=True),
-    Patch("torch.cuda:Event", "record", after(streams.after_event_record)),
-    Patch("torch.cuda:Event", "wait", after(streams.after_event_wait)),
+    Patch("torch._C", "_cuda_setStream", gpu_waits.wrap_set_stream, optional=True),
+    Patch("torch._C", "_accelerator_setStream", gpu_waits.wrap_set_stream, optional=True),
+    Patch("torch.cuda:Event", "record", stream_events.wrap_record),
+    Patch("torch.cuda:Event", "wait", stream_events.wrap_wait),
     Patch("torch.cuda:CUDAGraph", "capture_begin", accelerator.wrap_capture_begin),
     Patch("torch.cuda:CUDAGraph", "capture_end", accelerator.wrap_capture_end),
     Patch("os:_Environ", "__setitem__", before(devices.before_environment_write)),

@@ -397,6 +397,15 @@ def cuda_stream_functions() -> tuple[Callable[[int], int], Callable[[], bool], C
     )
 
 
+def raw_stream(args: Any, kwargs: Any) -> int:
+    """Return the CUDA stream that torch's native `setStream` was given. It creates none."""
+    names = ("stream_id", "device_index", "device_type")
+    if len(args) == 1 and isinstance(args[0], int):  # torch 1 packs them into one number
+        return int(torch().cuda.Stream(_cdata=args[0]).cuda_stream)
+    values = [getattr(args[0], name) for name in names] if len(args) == 1 else args
+    return int(torch().cuda.Stream(**dict(zip(names, values)), **kwargs).cuda_stream)
+
+
 def select_cuda_device(index: int) -> None:
     torch()._C._cuda_setDevice(index)
 

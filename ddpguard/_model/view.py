@@ -42,7 +42,7 @@ RECOVERY_TAKES = 120.0
 # DDP makes these calls from C++. Each stands for all the collectives of one such phase.
 DDP_VERIFY, DDP_STATE, DDP_BUFFERS = "ddp_verify", "ddp_state", "ddp_buffers"
 DDP_BUCKETS, DDP_GRADIENTS = "ddp_buckets", "ddp_gradients"
-NEW_GROUP = "new_group"
+NEW_GROUP, SPLIT_GROUP = "new_group", "split_group"
 EQUAL_SPLITS = "equal splits"  # in place of an all_to_all's reduce op
 
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")

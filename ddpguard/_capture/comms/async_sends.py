@@ -11,10 +11,10 @@ import time
 from typing import Sequence
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.comms.streams import Streams
 from ddpguard._capture.core import accelerator
 from ddpguard._capture.core.failsafe import Check
 from ddpguard._capture.core.recorder import CallHandle
+from ddpguard._capture.core.streams import Streams
 from ddpguard._model import view
 from ddpguard._record.layout import BEGUN_OFFSET, HOLDS_OFFSET, RUNNING_OFFSET
 
@@ -39,7 +39,9 @@ class AsyncSends:
     def poll(self, streams: Streams, host_waits: bool) -> None:
         """Mark those that are running, but only while the GPU is holding something up."""
         is_still = time.monotonic() - streams.progress_at >= _STILL_AFTER
-        is_due = self._sends and is_still and (host_waits or streams.has_pending)
+        is_due = (
+            self._sends and is_still and (host_waits or any(s.is_pending for s in streams.all()))
+        )
         running = (self._find_running(streams) or []) if is_due else []
         for handle in {*self._running, *running}:
             handle.set_on_gpu(RUNNING_OFFSET, handle in running)

@@ -6,33 +6,24 @@ import contextlib
 import threading
 from datetime import timedelta
 from types import FrameType
-from typing import Iterable, Iterator, Sequence, Set
+from typing import Iterable, Iterator, Sequence
 
-from ddpguard._capture.comms import streams
-from ddpguard._capture.core import events
 from ddpguard._capture.core.failsafe import CALLS, Check
-from ddpguard._capture.core.group_state import GroupState
-from ddpguard._capture.core.recorder import CallHandle, ChannelCursor, Encoded, Recorder
+from ddpguard._capture.core.group_state import GroupState, Route
+from ddpguard._capture.core.recorder import HOLDS, CallHandle, Encoded, Recorder
 from ddpguard._capture.core.state import guard
-from ddpguard._capture.torch_types import Device
+from ddpguard._capture.torch_types import Event
 from ddpguard._model import view
 from ddpguard._record import layout
 
+_MOST_SPANS = 4096
 _LINES = Check("the recording of each call's line")
-
-
-class _MutedThreads(Set[int]):
-    """The threads whose calls are not recorded just now."""
-
-
-def is_muted() -> bool:
-    return threading.get_ident() in guard.attempt.part(_MutedThreads)
 
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """Leave out the calls that this thread makes inside the context."""
-    threads = guard.attempt.part(_MutedThreads)
+    threads = guard.recorder.muted if guard.recorder else set()
     threads.add(threading.get_ident())
     try:
         yield
@@ -40,60 +31,66 @@ def muted() -> Iterator[None]:
         threads.discard(threading.get_ident())
 
 
-@_LINES
-def _number(recorder: Recorder, frame: FrameType) -> int:
-    return recorder.sites.number(frame)
-
-
 def site_of(recorder: Recorder, frame: FrameType) -> int:
     """Return the number of the call stack that ends in `frame`, or 0 if it is unknown."""
-    return _number(recorder, frame) or 0
+    try:
+        return 0 if _LINES.has_failed else recorder.sites.number(frame)
+    except Exception as error:
+        _LINES.handle(error)
+        return 0
 
 
 def begin(
     group: GroupState,
-    cursor: ChannelCursor | None,
+    route: Route | None,
     encoded: Encoded,
-    device: Device,
     frame: FrameType,
     flags: int = 0,
     site: int = 0,
     waiter: int = 0,
 ) -> CallHandle | None:
-    """Record a call on `device`. `frame` is that of its wrapper.
+    """Record a call. `frame` is that of its wrapper.
 
     `waiter` is the thread that it holds until it has ended, even if a GPU runs it.
     """
-    if cursor is None:
+    if route is None:
         return None
-    recorder, gpus = group.recorder, guard.attempt.part(streams.Streams)
-    index = gpus.index_of(device) if cursor.channel.queued else -1
-    if index < 0:
-        site = site or site_of(recorder, frame)
-        return recorder.begin(cursor, encoded, site, waiter, flags, id(frame))
-    if gpus.gpu.is_capturing():  # its replays will go unseen
-        guard.mark_incomplete(cursor.channel.channel_group)
-        return None
-    if cursor.gpu != index:
-        _note_gpu(group, cursor, index)
-    stream, batch, site = gpus.current(index), group.batch, site or site_of(recorder, frame)
-    handle = recorder.begin(cursor, encoded, site, waiter or stream.number, flags, id(frame))
-    if batch is None:
-        handle.put_on_gpu(index, stream.number, stream.after, 0)
-        gpus.mark_start(stream, (handle,))
-    else:
-        handle.put_on_gpu(index, stream.number, stream.after, (batch or [handle])[0].index)
+    (cursor, device), recorder, stream = route, group.recorder, None
+    if device >= 0:
+        streams = recorder.streams
+        if streams.gpu.is_capturing():  # its replays will go unseen
+            guard.mark_incomplete(cursor.channel.channel_group)
+            return None
+        stream = streams.current(device)
+    site = site or site_of(recorder, frame)
+    handle = recorder.begin(cursor, encoded, site, waiter, flags, id(frame), stream, group.batch)
     if recorder.spans is not None:
-        streams.start_timing(handle)
+        start_timing(handle)
     return handle
 
 
-def _note_gpu(group: GroupState, cursor: ChannelCursor, index: int) -> None:
-    cursor.gpu, channel = index, cursor.channel
-    group.used_gpus.add(index)
-    if channel.backend == "nccl":
-        name = channel.communicator or channel.key
-        events.device_used.emit(events.DeviceUse(index, "an NCCL call", name))
+def markers(handles: Sequence[CallHandle], meaning: int) -> int | list[int]:
+    if len(handles) == 1:
+        return handles[0].index << 2 | meaning
+    return [handle.index << 2 | meaning for handle in handles]
+
+
+def start_timing(handle: CallHandle) -> None:
+    if handle.device >= 0:
+        handle.started = _timed_event(handle)
+
+
+def end_timing(handle: CallHandle) -> None:
+    started, handle.started, spans = handle.started, None, handle.recorder.spans
+    if started is not None and spans is not None and len(spans) < _MOST_SPANS:
+        spans.append((started, _timed_event(handle)))
+
+
+def _timed_event(handle: CallHandle) -> Event:
+    streams = handle.recorder.streams
+    event = streams.gpu.new_event(enable_timing=True)
+    streams.gpu.record(event, streams.current(handle.device).of_torch)
+    return event
 
 
 def timeout_flags(arguments: Iterable[object], is_zero_a_limit: bool = False) -> int:
@@ -124,7 +121,8 @@ def begin_wait(
             handle.clear_flags(view.BOUNDED | view.SHORT_TIMEOUT)
         handle.block_in(id(frame))
         handle.await_in(thread, view.BLOCKED, flags)
-    if handles[0].device >= 0:
-        guard.attempt.part(streams.Streams).mark_wait(handles)
-        if handles[0].recorder.spans is not None:
-            streams.start_timing(handles[0])
+    first = handles[0]
+    if first.device >= 0 and not first.recorder.streams.gpu.is_capturing():
+        first.recorder.streams.current(first.device).mark(markers(handles, HOLDS))
+        if first.recorder.spans is not None:
+            start_timing(first)

@@ -6,11 +6,11 @@ import contextlib
 import re
 from typing import Any, Sequence
 
-from ddpguard._capture.comms import queues, streams
+from ddpguard._capture.comms import calls, queues
 from ddpguard._capture.core import exceptions
 from ddpguard._capture.core.failsafe import CALLS
 from ddpguard._capture.core.patching import Args, Function, Kwargs, skipped_by_warnings
-from ddpguard._capture.core.recorder import CallHandle
+from ddpguard._capture.core.recorder import ENDS, CallHandle
 from ddpguard._capture.core.state import guard
 from ddpguard._capture.torch_types import Work
 from ddpguard._model import view
@@ -18,28 +18,33 @@ from ddpguard._model.errors import in_place_of
 from ddpguard._model.finding import Finding
 
 _COMMUNICATION_FAILED = re.compile(r"NCCL (error|communicator)|socket|connection|broken pipe", re.I)
-_WRONG_DEVICE = "but backend constrained to"  # torch gives it the type of a backend's failure
+_WRONG_DEVICE = "not on device passed to init_process_group"  # typed like a backend's failure
 
 
-@CALLS
-def mark_returned(handles: Sequence[CallHandle], work: Work | None = None) -> None:
+def note_return(handles: Sequence[CallHandle], work: Work | None = None) -> None:
     """Record that the host has stopped waiting for these calls."""
     first = handles[0]
-    if first.device >= 0:
-        gpus = guard.attempt.part(streams.Streams)
-        if not gpus.gpu.is_capturing():
-            gpus.mark_end(handles)
-            if first.started is not None:
-                streams.end_timing(first)
-            return
-    else:
+    if first.device < 0:
         first.recorder.count_wait(first)
         channel = first.cursor.channel
         if channel.queued and channel.backend != "nccl":  # on NCCL, a call without a GPU blocks
             guard.attempt.part(queues.Queues).follow(handles, work)
             return
+    elif not (streams := first.recorder.streams).gpu.is_capturing():
+        stream = streams.current(first.device)
+        for handle in handles:
+            handle.await_in(stream.number, view.QUEUED)
+        if first.index > stream.awaited:
+            stream.awaited = first.index
+        stream.mark(calls.markers(handles, ENDS))
+        if first.started is not None:
+            calls.end_timing(first)
+        return
     for handle in handles:
         handle.mark(view.DONE)
+
+
+mark_returned = CALLS(note_return)
 
 
 @CALLS

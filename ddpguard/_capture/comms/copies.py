@@ -56,12 +56,19 @@ class Copies:
         place = (id(frame), id(code), offset, calls)
         if place != self._place:
             self._place, self._since = place, now
-        name = _copy_at(code, offset)
-        if not name or any(_may_enter_stream(f.f_code) for f, _ in traceback.walk_stack(frame)):
+        codes = [each.f_code for each, _ in traceback.walk_stack(frame)]
+        name = _copy_at(code, offset) or _object_collective(codes)
+        if not name or any(map(_may_enter_stream, codes)):
             return None
         # A loop may be seen at one place every time. Only the main thread can be asked directly.
         since = max(self._since, _progress.none_since(now)) if is_main else self._since
         return (name, since) if now - since >= _HELD_AFTER * (1 if is_main else 2) else None
+
+
+def _object_collective(codes: list[CodeType]) -> str:
+    """Return the name of one that is reading sizes, and neither pickling nor in a call."""
+    inner = next((c.co_name for c in codes if c.co_filename.endswith("distributed_c10d.py")), "")
+    return inner if re.fullmatch(r"[a-z]\w+_object(_list)?", inner) else ""
 
 
 @functools.lru_cache(maxsize=64)

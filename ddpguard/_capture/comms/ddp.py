@@ -50,7 +50,7 @@ def _state_of(reducer: Reducer, ddp: DistributedDataParallel | None = None) -> D
 def begin(
     state: DdpState, encoded: Encoded, frame: FrameType, site: int = 0, waiter: int = 0
 ) -> CallHandle | None:
-    return calls.begin(state.group, state.cursor, encoded, state.device, frame, 0, site, waiter)
+    return calls.begin(state.group, state.route, encoded, frame, 0, site, waiter)
 
 
 def count_reduction(state: DdpState) -> None:
@@ -147,7 +147,9 @@ def _begin_on(
     if state is None or not tensors:
         return None
     device, flags = tensors[0].device, 0 if torch_compat.torch().is_grad_enabled() else view.NO_GRAD
-    return calls.begin(state, state.cursor(device), encoded, device, frame, flags, 0, waiter)
+    return calls.begin(
+        state, state.route(state.cursor(device), device), encoded, frame, flags, 0, waiter
+    )
 
 
 @CALLS

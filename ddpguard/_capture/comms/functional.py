@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 import warnings
 from types import FrameType
 from typing import Any, Dict
@@ -26,7 +27,7 @@ class _Unawaited(Dict[int, CallHandle]):
 
 @CALLS
 def _begin(op: str | None, arguments: Kwargs, frame: FrameType) -> CallHandle | None:
-    if guard.recorder is None or calls.is_muted():
+    if guard.recorder is None or threading.get_ident() in guard.recorder.muted:
         return None
     try:
         group = torch_compat.resolve_group(arguments["group_name"])
@@ -47,7 +48,7 @@ def _begin(op: str | None, arguments: Kwargs, frame: FrameType) -> CallHandle | 
         return None
     reduce_op, root = arguments.get("reduce_op"), arguments.get("src")
     encoded = signatures.of_tensors(op, tensors, reduce_op, root, backend, times)
-    return calls.begin(state, cursor, encoded, tensors[0].device, frame)
+    return calls.begin(state, state.route(cursor, tensors[0].device), encoded, frame)
 
 
 @CALLS

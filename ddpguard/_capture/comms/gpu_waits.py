@@ -6,23 +6,23 @@ import dataclasses
 import sys
 import threading
 import time
-from typing import Any, Callable, Dict
+from threading import get_ident
+from typing import Any, Callable
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.comms.copies import Copies
-from ddpguard._capture.comms.streams import Streams, number_of
-from ddpguard._capture.core import accelerator
 from ddpguard._capture.core.failsafe import Check
-from ddpguard._capture.core.patching import Function, Wrap
+from ddpguard._capture.core.patching import Args, Function, Kwargs, Wrap
 from ddpguard._capture.core.recorder import Recorder
 from ddpguard._capture.core.state import guard
+from ddpguard._capture.core.streams import number_of
 from ddpguard._model import facts
 
 _WAITS = Check("the record of waits for the GPU")
 
 
-class _CurrentStreams(Dict[int, int]):
-    """The id of each thread's current stream, which no other thread can ask torch for."""
+# The arguments with which each thread last chose a stream. No other thread can ask torch.
+_chosen_streams: dict[int, tuple[Args, Kwargs]] = {}
 
 
 class GpuWaits:
@@ -36,13 +36,13 @@ class GpuWaits:
         if found is None:
             return None
         wait, since = found
-        stream = guard.attempt.part(Streams).by_number.get(wait.stream)
-        return dataclasses.replace(wait, after=stream.after if stream else 0, seconds=now - since)
+        after = sum(each.after for each in recorder.streams.all() if each.number == wait.stream)
+        return dataclasses.replace(wait, after=after, seconds=now - since)
 
     @_WAITS
     def _copy(self, recorder: Recorder, now: float) -> tuple[facts.GpuWait, float] | None:
         devices = {placement.ordinal for placement in guard.status.devices.placements}
-        devices.update(each.device for each in list(guard.attempt.part(Streams).by_number.values()))
+        devices.update(each.device for each in recorder.streams.all())
         if len(devices) != 1:  # it could be waiting for another GPU
             return None
         calls, frames, main = recorder.count, sys._current_frames(), threading.main_thread().ident
@@ -53,20 +53,25 @@ class GpuWaits:
         if thread is None or thread not in frames:
             return None
         found = self._copies.under_way(frames[thread], calls, thread == main, now)
-        device = devices.pop()
-        stream = number_of(guard.process.part(_CurrentStreams).get(thread, 0), device)
-        return (facts.GpuWait(found[0], device, stream, calls), found[1]) if found else None
+        if found is None:
+            return None
+        device, chosen = devices.pop(), _chosen_streams.get(thread)
+        stream = number_of(torch_compat.raw_stream(*chosen) if chosen else 0, device)
+        return facts.GpuWait(found[0], device, stream, calls), found[1]
 
 
-@_WAITS
-def after_set_stream(*_: object, **__: object) -> None:
-    stream_id = accelerator.cuda().stream_id(torch_compat.current_cuda_device())
-    guard.process.part(_CurrentStreams)[threading.get_ident()] = stream_id
+def wrap_set_stream(original: Function) -> Function:
+    def set_stream(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        _chosen_streams[get_ident()] = args, kwargs
+        return result
+
+    return set_stream
 
 
 @_WAITS
 def _begin(place: Callable[..., tuple[int, int]], *args: Any) -> GpuWaits | None:
-    recorder, thread = guard.recorder, threading.get_ident()
+    recorder, thread = guard.recorder, get_ident()
     if recorder is None:
         return None
     if thread not in recorder.main_threads:

@@ -16,12 +16,13 @@ from ddpguard._capture.comms import calls, completion, groups, process_group
 from ddpguard._capture.core import callsites
 from ddpguard._capture.core.failsafe import CALLS
 from ddpguard._capture.core.patching import Function, Kwargs, by_name
-from ddpguard._capture.core.recorder import CallHandle, Recorder, encode
+from ddpguard._capture.core.recorder import CallHandle, Encoded, Recorder, encode
 from ddpguard._capture.core.state import guard
 from ddpguard._model import facts, view
 from ddpguard._model.ranks import format_ranges
 
 _NEW_GROUP = encode(view.Signature(view.NEW_GROUP))
+_SPLIT_GROUP = encode(view.Signature(view.SPLIT_GROUP))
 _SPLITS = re.compile(r"undefined|(.*:)?nccl(-legacy)?(,.*)?")  # backends of a new group
 
 
@@ -37,11 +38,12 @@ def _begin(
     channel: facts.Channel,
     frame: FrameType,
     flags: int = 0,
+    call: Encoded = _NEW_GROUP,
 ) -> CallHandle | None:
     cursor = recorder.cursor(channel)
     if cursor is None:
         return None
-    return recorder.begin(cursor, _NEW_GROUP, calls.site_of(recorder, frame), 0, flags, id(frame))
+    return recorder.begin(cursor, call, calls.site_of(recorder, frame), 0, flags, id(frame))
 
 
 def _channel(
@@ -139,7 +141,7 @@ def _before_split(arguments: Kwargs, frame: FrameType) -> CallHandle | None:
     # On another backend this wait proves nothing, since a split may not need every rank.
     needs_all = state.is_nccl and "nccl" in str(arguments.get("backend") or "nccl")
     channel = _split_channel(state.name, state.ranks, "nccl" if state.is_nccl else state.backend)
-    return _begin(state.recorder, channel, frame, 0 if needs_all else view.BOUNDED)
+    return _begin(state.recorder, channel, frame, 0 if needs_all else view.BOUNDED, _SPLIT_GROUP)
 
 
 def wrap_split(original: Function) -> Function:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import re
 import sys
 import time
@@ -10,8 +11,7 @@ import weakref
 from typing import Any
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.comms.streams import Streams
-from ddpguard._capture.core import callsites
+from ddpguard._capture.core import callsites, events
 from ddpguard._capture.core.failsafe import CALLS
 from ddpguard._capture.core.group_state import GroupState
 from ddpguard._capture.core.patching import Function
@@ -30,6 +30,8 @@ class Groups:
         self.states: weakref.WeakKeyDictionary[ProcessGroup, GroupState] = (
             weakref.WeakKeyDictionary()
         )
+        self.by_id: dict[int, GroupState] = {}  # the same, and far quicker to look up
+        self.references: list[object] = []  # each removes its group from `by_id`
         # None stands for a group that also has processes of another job.
         self.names: weakref.WeakKeyDictionary[ProcessGroup, str | None] = (
             weakref.WeakKeyDictionary()
@@ -70,12 +72,18 @@ class Groups:
         )
 
 
+def _note_gpu(index: int, channel: facts.Channel) -> None:
+    if channel.backend == "nccl":
+        name = channel.communicator or channel.key
+        events.device_used.emit(events.DeviceUse(index, "an NCCL call", name))
+
+
 def state_of(recorder: Recorder | None, group: ProcessGroup | None) -> GroupState | None:
     """Return the group's state, or None if its calls are not recorded."""
     if recorder is None or group is None:
         return None
     known = guard.attempt.part(Groups)
-    state = known.states.get(group)
+    state = known.by_id.get(id(group))
     if state is not None:
         return state
     described = torch_compat.describe_group(group)
@@ -85,11 +93,12 @@ def state_of(recorder: Recorder | None, group: ProcessGroup | None) -> GroupStat
     if name is None:
         guard.note_unchecked("calls on a group that reaches outside this job are not recorded")
         return None
-    state = GroupState(recorder, name, described)
+    state = GroupState(recorder, name, described, _note_gpu)
     if known.has_unseen_batches and state.is_nccl:
         state.mark_messages_incomplete()
     known.read_timeouts(group, state)
-    known.states[group] = state
+    known.states[group] = known.by_id[id(group)] = state
+    known.references.append(weakref.ref(group, functools.partial(known.by_id.pop, id(group))))
     return state
 
 
@@ -131,7 +140,7 @@ def before_abort(aborted: object, *_: object, **__: object) -> None:
     """Record that the waits on a group, or on its backend, end without their calls being done."""
     for group, state in list(guard.attempt.part(Groups).states.items()):
         if aborted is group or aborted is torch_compat.cuda_backend(group):
-            guard.attempt.part(Streams).poll()
+            state.recorder.streams.poll()
             if state.recorder.fail_waits_on(cursor for _, cursor in state.cursors()):
                 message, site = "the script aborted the group", callsites.here()
                 guard.update(failure=facts.Raised("abort", message, site, time.monotonic(), True))

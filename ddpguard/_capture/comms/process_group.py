@@ -8,26 +8,26 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 import time
 import weakref
+from threading import get_ident
 from types import FrameType
 from typing import Any, Dict, Iterator, Sequence, Tuple
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.comms import calls, completion, groups, queues, signatures
 from ddpguard._capture.comms.async_sends import AsyncSends
-from ddpguard._capture.comms.streams import Streams
 from ddpguard._capture.core.failsafe import CALLS
-from ddpguard._capture.core.group_state import GroupState
+from ddpguard._capture.core.group_state import GroupState, Route
 from ddpguard._capture.core.patching import Args, Function, Kwargs, Wrap, after, patch
-from ddpguard._capture.core.recorder import CallHandle
+from ddpguard._capture.core.recorder import BEGINS, CallHandle, Encoded
 from ddpguard._capture.core.state import guard
 from ddpguard._capture.torch_types import Device, ProcessGroup, Tensor, Work
 from ddpguard._model import view
 from ddpguard._record import layout
 
-_UNREADABLE = object()  # most likely torch is about to refuse these arguments
+_MOST_PLANS = 1024  # of one group
+_UNREADABLE: Any = object()  # most likely torch is about to refuse these arguments
 _patched_work_classes: set[type] = set()
 
 
@@ -46,25 +46,25 @@ def _begin_method(
     method: signatures.Method, group: ProcessGroup, args: Args, kwargs: Kwargs, frame: FrameType
 ) -> Any:
     """Return the arguments of `_issued`, None if the call is not recorded, or _UNREADABLE."""
-    state = None if calls.is_muted() else groups.state_of(guard.recorder, group)
-    if state is None:
+    recorder, thread, flags = guard.attempt.recorder, get_ident(), 0
+    state = groups.state_of(recorder, group)
+    if state is None or thread in state.recorder.muted:
         return None
     try:
-        tensors, device = _operands(method, state, args, kwargs)
-        if tensors and torch_compat.is_placeholder(tensors[0]):
-            return None
-        if method.op == "send" or method.op == "recv":
-            named = {**dict(zip(method.parameters, args)), **kwargs}
-            peer = named.get("dstRank", named.get("srcRank"))
-            cursor = state.message_cursor(device, peer, method.op == "send", named["tag"])
-        else:
-            cursor = state.cursor(device)
-        if cursor is None or signatures.is_discarded(method.op, tensors, cursor.channel.backend):
-            return None
-        encoded = signatures.of_call(method, tensors, args, kwargs, cursor.channel.backend)
+        key = signatures.key_of(method, args, kwargs, state.batch is None)
+        plan = state.plans.get(key, _UNREADABLE)
+        if plan is _UNREADABLE:
+            plan = _plan(method, state, args, kwargs)
+            if len(state.plans) >= _MOST_PLANS:
+                state.plans.clear()
+            if key is not None:
+                state.plans[key] = plan
     except (AttributeError, IndexError, KeyError, TypeError):
         return _UNREADABLE
-    thread, flags = threading.get_ident(), 0
+    if plan is None:
+        return None
+    route, encoded = plan
+    cursor = route.cursor
     if cursor.issuer == thread:  # a subclass is calling its own methods
         return None
     if cursor.issuer:  # two threads race, so the backend may see another order
@@ -76,11 +76,30 @@ def _begin_method(
         waiter = thread
     elif state.batch is not None and not cursor.channel.communicator:
         flags = view.BOUNDED  # the backend may be connecting, which need not take the peer's call
-    handle = calls.begin(state, cursor, encoded, device, frame, flags, 0, waiter)
+    handle = calls.begin(state, route, encoded, frame, flags, 0, waiter)
     if handle is None:
         return None
     cursor.issuer = thread
     return handle, state, time.time_ns() if method.op == "send" else 0
+
+
+def _plan(
+    method: signatures.Method, state: GroupState, args: Args, kwargs: Kwargs
+) -> tuple[Route, Encoded] | None:
+    """Return how to record calls with such arguments, or None if they take no position."""
+    tensors, device = _operands(method, state, args, kwargs)
+    if tensors and torch_compat.is_placeholder(tensors[0]):
+        return None
+    if method.op == "send" or method.op == "recv":
+        named = {**dict(zip(method.parameters, args)), **kwargs}
+        peer = named.get("dstRank", named.get("srcRank"))
+        cursor = state.message_cursor(device, peer, method.op == "send", named["tag"])
+    else:
+        cursor = state.cursor(device)
+    route, backend = state.route(cursor, device), state.backend_of(device)
+    if route is None or signatures.is_discarded(method.op, tensors, backend):
+        return None
+    return route, signatures.of_call(method, tensors, args, kwargs, backend)
 
 
 def _options(args: Args, kwargs: Kwargs) -> Any:
@@ -118,7 +137,7 @@ def _issued(work: Work | None, handle: CallHandle, state: GroupState, sent_at: i
         calls.mark_open((handle,))
         handle.clear_flags(view.BOUNDED)
     elif work is None:
-        completion.mark_returned((handle,))
+        completion.note_return((handle,))
     else:
         _keep((handle,), work, sent_at)
 
@@ -170,8 +189,7 @@ def _before_batch_end(group: ProcessGroup, frame: FrameType) -> list[CallHandle]
         return None
     handles, state.batch = state.batch, None
     if handles and handles[0].device >= 0:
-        gpus = guard.attempt.part(Streams)
-        gpus.mark_start(gpus.current(handles[0].device), handles)
+        state.recorder.streams.current(handles[0].device).mark(calls.markers(handles, BEGINS))
     for handle in handles or ():  # NCCL connects to new peers here
         handle.set_on_gpu(layout.OPEN_BATCH_OFFSET, False)
         handle.set_on_gpu(layout.HOLDS_OFFSET, True)
@@ -183,7 +201,7 @@ def _before_batch_end(group: ProcessGroup, frame: FrameType) -> list[CallHandle]
 @CALLS
 def _after_batch_end(handles: list[CallHandle], work: Work | None, began_at: int) -> None:
     if work is None:
-        completion.mark_returned(handles)
+        completion.note_return(handles)
     else:
         _keep(handles, work, began_at if handles[0].cursor.channel.target is not None else 0)
 

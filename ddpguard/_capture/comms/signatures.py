@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import contextlib
+import functools
+from typing import Any, Callable, NamedTuple
 
 from ddpguard._capture.core.recorder import Encoded, encode
-from ddpguard._capture.torch_compat import distributed
+from ddpguard._capture.torch_compat import autograd, distributed
 from ddpguard._capture.torch_types import Tensor
 from ddpguard._model.view import EQUAL_SPLITS, Signature
 
@@ -61,11 +63,56 @@ _cache: dict[tuple[object, ...], Encoded] = {}
 def flatten(value: Any) -> list[Tensor]:
     if not isinstance(value, (list, tuple)):
         return [value]
-    if len(value) == 1:
-        return flatten(value[0])
     if not value or not isinstance(value[0], (list, tuple)):
         return list(value)
     return [tensor for item in value for tensor in flatten(item)]
+
+
+def key_of(method: Method, args: Any, kwargs: Any, is_unbatched: bool) -> object:
+    """Return a value that is equal for calls that are recorded alike, or None if there is none."""
+    op, parameters, place, reduces, rooted = method
+    if place is None or len(args) < len(parameters) - 1:
+        return None
+    first, sizes = args[place], None
+    if type(first) is list:
+        tensors = flatten(first)
+        first = tensors[0]
+        if len(tensors) > 1:
+            sizes = _summed_up(tensors)
+    if type(first) is not autograd.tensor:  # a traced tensor's sizes are symbols
+        return None
+    if op == "send" or op == "recv":
+        option: object = (args[1:], *kwargs.items(), is_unbatched)
+    elif op == "all_to_all":
+        option = _has_equal_splits(args)
+    elif reduces or rooted:
+        options = args[-1] if len(args) == len(parameters) else kwargs.get("opts")
+        if not hasattr(type(options), "timeout"):  # a short overload
+            return None
+        option = reduces and _op_number()(options.reduceOp), rooted and options.rootRank
+    else:
+        option = None
+    return op, first.dtype, first.shape, first.device, sizes, option
+
+
+@functools.lru_cache(maxsize=None)
+def _op_number() -> Callable[[Any], int]:
+    """Return the quickest way to a reduce op's number: its hash, where torch defines it so."""
+    options = distributed().AllreduceOptions()
+    options.reduceOp = highest = distributed().ReduceOp.MAX
+    with contextlib.suppress(TypeError):
+        if hash(options.reduceOp) == int(highest):
+            return hash
+    return lambda op: int(getattr(op, "op", op))
+
+
+def _summed_up(tensors: list[Tensor]) -> object:
+    """Return what stands for a list's sizes. It may hold a tensor for each of 10,000 ranks."""
+    return len(tensors), tensors[-1].shape, sum([tensor.numel() for tensor in tensors])
+
+
+def _has_equal_splits(args: Any) -> bool:
+    return [type(sizes) is list and not sizes for sizes in args[2:4]] == [True, True]
 
 
 def is_discarded(op: str, tensors: list[Tensor], backend: str) -> bool:
@@ -88,7 +135,7 @@ def _find(extras: list[Any], attribute: str) -> Any:
 def of_call(method: Method, tensors: list[Tensor], args: Any, kwargs: Any, backend: str) -> Encoded:
     reduce_op: int | str | None = None
     root = None
-    if method.op == "all_to_all" and [type(s) is list and not s for s in args[2:4]] == [True, True]:
+    if method.op == "all_to_all" and _has_equal_splits(args):
         reduce_op = EQUAL_SPLITS
     if method.reduces or method.rooted:
         extras = [*args[len(method.parameters) - 1 :], *kwargs.values()]
@@ -111,11 +158,8 @@ def of_tensors(
     times: int = 1,
 ) -> Encoded:
     key: tuple[object, ...] = (op, reduce_op, root, times, backend)
-    if tensors:  # a list may hold a tensor for each of thousands of ranks, so it is summed up
-        first = tensors[0]
-        key += (first.dtype, first.shape)
-    if len(tensors) > 1:
-        key += (len(tensors), tensors[-1].shape, sum([tensor.numel() for tensor in tensors]))
+    if tensors:
+        key += tensors[0].dtype, tensors[0].shape, len(tensors) > 1 and _summed_up(tensors)
     encoded = _cache.get(key)
     if encoded is None:
         if len(_cache) >= _MOST_CACHED:

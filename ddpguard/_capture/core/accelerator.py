@@ -88,9 +88,9 @@ def of(kind: str) -> Accelerator | None:
     return Accelerator(kind) if current is not None and current.type == kind else None
 
 
-def record_event(gpu: Accelerator, index: int, enable_timing: bool = False) -> Event:
+def record_event(gpu: Accelerator, index: int) -> Event:
     """Record a new event in the device's current stream."""
-    event = gpu.new_event(enable_timing=enable_timing)
+    event = gpu.new_event()
     gpu.record(event, gpu.current_stream(index))
     return event
 

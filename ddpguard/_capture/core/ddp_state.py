@@ -40,6 +40,7 @@ class DdpState:
         """Attach it to a group of the present attempt, since a wrapper can outlive an attempt."""
         self.group, self.recorder = group, group.recorder
         self.cursor = group.cursor(self.device)
+        self.route = group.route(self.cursor, self.device)
 
 
 class DdpStates(Dict[int, DdpState]):

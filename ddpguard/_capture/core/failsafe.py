@@ -41,31 +41,35 @@ class Check:
     """
 
     def __init__(self, name: str, on_fault: Callable[[], None] | None = None) -> None:
-        self.name, self._on_fault, self._has_failed = name, on_fault, False
+        self.name, self._on_fault, self.has_failed = name, on_fault, False
 
     @property
     def is_on(self) -> bool:
-        return guard.on and not self._has_failed
+        return guard.on and not self.has_failed
 
     def __call__(self, function: Function) -> Function:
         @functools.wraps(function)
         def safe(*args: Any, **kwargs: Any) -> Any:
-            if self._has_failed or not guard.on:
+            if self.has_failed or not guard.on:
                 return None
             try:
                 return function(*args, **kwargs)
             except Exception as error:
-                raise_if_meant_for_script(error)
-                if not _note_device_error(error):
-                    self.fail(error)
+                self.handle(error)
                 return None
 
         return cast(Function, safe)
 
+    def handle(self, error: Exception) -> None:
+        """Deal with an exception in this check. It raises one that is meant for the script."""
+        raise_if_meant_for_script(error)
+        if not _note_device_error(error):
+            self.fail(error)
+
     def fail(self, error: Exception) -> None:
-        if self._has_failed:
+        if self.has_failed:
             return
-        self._has_failed = True
+        self.has_failed = True
         reason = f"{self.name} is off after a fault in the guard ({describe_fault(error)})"
         try:
             if self._on_fault is not None:

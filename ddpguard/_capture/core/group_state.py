@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from typing import Callable, NamedTuple
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.core.recorder import CallHandle, ChannelCursor, Recorder
+from ddpguard._capture.core.recorder import CallHandle, ChannelCursor, Encoded, Recorder
 from ddpguard._capture.torch_types import Device
 from ddpguard._model import facts
 from ddpguard._model.ranks import format_ranges
@@ -20,13 +21,28 @@ _HOST_BLOCKING = ("gloo", "mpi")
 _MOST_TAGS = 256
 
 
+class Route(NamedTuple):
+    """Where a call goes."""
+
+    cursor: ChannelCursor
+    gpu: int  # -1 unless its streams can be followed
+
+
 class GroupState:
     """What the guard knows of a group.
 
     It holds no reference to the group, because dropping that may be what closes its connections.
     """
 
-    def __init__(self, recorder: Recorder, name: str, described: torch_compat.GroupInfo) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        name: str,
+        described: torch_compat.GroupInfo,
+        on_gpu: Callable[[int, facts.Channel], None],
+    ) -> None:
+        """`on_gpu` hears of the first use of each channel on each GPU."""
+        self._on_gpu = on_gpu
         self.recorder, self.name, self.ranks = recorder, name, described.ranks
         self.size, self.rank_ranges = len(self.ranks), format_ranges(self.ranks)
         self.backend = re.sub(r"\bnccl[\w-]*", "nccl", described.backend)  # all move bytes alike
@@ -36,6 +52,8 @@ class GroupState:
         self.bound_device: Device | None = described.bound_device
         self.used_gpus: set[int] = set()
         self.is_nccl = described.is_nccl
+        self.plans: dict[object, tuple[Route, Encoded] | None] = {}  # by `signatures.key_of`
+        self._routes: dict[tuple[ChannelCursor, Device], Route] = {}
         self._has_pairs = not (self.bound_device and torch_compat.eager_groups_carry_messages())
         self._gpus: list[int] = [self.bound_device.index] if self.bound_device else []
         self._is_batching: bool | None = None  # whether messages have come in batches
@@ -106,6 +124,20 @@ class GroupState:
             )
             self._messages[key] = self.recorder.cursor(channel)
         return self._messages[key]
+
+    def route(self, cursor: ChannelCursor | None, device: Device) -> Route | None:
+        if cursor is None:
+            return None
+        route = self._routes.get((cursor, device))
+        if route is None:
+            gpu = self.recorder.streams.index_of(device) if cursor.channel.queued else -1
+            route = Route(cursor, gpu)
+            if gpu >= 0 or not cursor.channel.queued:  # or CUDA may not have started yet
+                self._routes[cursor, device] = route
+            if gpu >= 0:
+                self.used_gpus.add(gpu)
+                self._on_gpu(gpu, cursor.channel)
+        return route
 
     def mark_messages_incomplete(self) -> None:
         self.recorder.status.mark_incomplete(facts.message_channel_group(self.name))

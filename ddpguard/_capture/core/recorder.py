@@ -5,17 +5,21 @@ from __future__ import annotations
 import dataclasses
 import sys
 import threading
-import time
-from typing import Iterable, Tuple
+from sys import exc_info
+from threading import get_ident
+from time import monotonic
+from typing import Iterable, Sequence, Tuple
 
 from ddpguard._capture import torch_compat
 from ddpguard._capture.core import exceptions
 from ddpguard._capture.core.callsites import CallSites
 from ddpguard._capture.core.status import RankStatus
+from ddpguard._capture.core.streams import Stream, Streams
 from ddpguard._capture.torch_types import Event, Work
 from ddpguard._model import facts, view
 from ddpguard._model.errors import FindingError
 from ddpguard._model.training import NewCallOrder
+from ddpguard._model.view import BLOCKED, DONE, QUEUED, extend_digest
 from ddpguard._record import layout
 from ddpguard._record.layout import (
     CALL,
@@ -33,6 +37,13 @@ _CALL_SIZE, _ON_GPU_SIZE = CALL.size, ON_GPU.size
 _MOST_CALL_ORDERS, _NEW_ORDERS_KEPT = 4096, 32
 _COUNT, _STEP, _PENDING = layout.COUNT_AT // 8, layout.STEP_AT // 8, layout.BACKWARD_AT // 8
 
+_pack_wait, _WAIT_SIZE = layout.WAIT.pack, layout.WAIT.size
+_write_call, _write_on_gpu, _SYS = CALL.pack_into, ON_GPU.pack_into, vars(sys)
+
+# What a stream's marker says of a call: its stream has got to it, to the wait for it, or past that.
+BEGINS, HOLDS, ENDS = range(3)
+_FLAG_AT = (ON_GPU_AT + layout.BEGUN_OFFSET, ON_GPU_AT + layout.HOLDS_OFFSET)
+
 Encoded = Tuple[bytes, int, int]  # a signature's text, fingerprint and floating-point elements
 
 
@@ -46,8 +57,8 @@ class ChannelCursor:
 
     def __init__(self, channel: facts.Channel, number: int) -> None:
         self.channel, self.number = channel, number
+        self.word = (POSITIONS_AT + number * POSITION.size) // 8
         self.position = self.digest = self.site = 0
-        self.gpu = -1  # of its latest call
         self.issuer = 0  # the thread that is handing a call to the backend
         self.last_work: Work | None = None  # only on a queued backend without streams
         self.completes = False  # such a backend has been seen to report the end of a call
@@ -69,29 +80,27 @@ class CallHandle:
     )
 
     def __init__(
-        self, recorder: Recorder, cursor: ChannelCursor, index: int, digest: int, at: float
+        self,
+        recorder: Recorder,
+        cursor: ChannelCursor,
+        index: int,
+        digest: int,
+        at: float,
+        device: int,
     ) -> None:
         self.recorder, self.cursor = recorder, cursor
         self.index, self.position, self.digest, self.at = index, cursor.position, digest, at
-        self.device = -1  # its GPU on a queued backend
+        self.device = device  # its GPU on a queued backend, or -1
         self.started: Event | None = None  # set while waits are being timed
 
     @property
     def state(self) -> int:
         is_kept = self.recorder.count - self.index < SLOTS
-        return self.recorder.ring[STATES_AT + self.index % SLOTS] if is_kept else view.DONE
+        return self.recorder.ring[STATES_AT + self.index % SLOTS] if is_kept else DONE
 
     def mark(self, state: int) -> None:
         if self.recorder.count - self.index < SLOTS:
             self.recorder.ring[STATES_AT + self.index % SLOTS] = state
-
-    def put_on_gpu(self, device: int, stream: int, after: int, batch: int) -> None:
-        """Record the stream that it is issued in. A batch is still open at this point."""
-        self.device, index = device, self.index
-        start = ON_GPU_AT + index % SLOTS * _ON_GPU_SIZE
-        self.recorder.ring[start : start + _ON_GPU_SIZE] = ON_GPU.pack(
-            index, device, stream, after, batch, batch, False, True, False
-        )
 
     def set_on_gpu(self, offset: int, value: bool) -> None:
         """Set the flag of `view.OnGpu` that is at this offset."""
@@ -116,10 +125,8 @@ class CallHandle:
         recorder, slot = self.recorder, self.index % SLOTS
         if recorder.count - self.index < SLOTS:
             start, ring = CALLS_AT + slot * _CALL_SIZE, recorder.ring
-            self.at = time.monotonic()
-            ring[start : start + layout.WAIT.size] = layout.WAIT.pack(
-                self.at, recorder.count, stream
-            )
+            self.at = now = monotonic()
+            ring[start : start + _WAIT_SIZE] = _pack_wait(now, recorder.count, stream)
             if flags:
                 ring[start + layout.FLAGS_OFFSET] |= flags
             ring[STATES_AT + slot] = state
@@ -142,9 +149,10 @@ class Recorder:
     def __init__(self, writer: RecordWriter, identity: facts.Identity, status: RankStatus) -> None:
         self.writer, self.ring = writer, writer.ring
         self.identity, self.status = identity, status
-        self.sites = CallSites(writer)
+        self.sites, self.streams = CallSites(writer), Streams(self._note_passed)
+        self.muted: set[int] = set()  # the threads whose calls are not recorded just now
         self.lock = threading.RLock()  # a signal handler may make a call of its own
-        self.main_threads = {threading.main_thread().ident, threading.get_ident()}
+        self.main_threads = {threading.main_thread().ident, get_ident()}
         self.autograd_threads: set[int] = set()  # they run a backward pass's work for a GPU
         self.count = 0
         self.flags = 0  # given to every call
@@ -178,7 +186,8 @@ class Recorder:
             return self._cursors[channel.key]
 
     def close(self) -> None:
-        self.latest = None  # it refers back to this object, and so would keep the ring mapped
+        # These refer back to this object, and so would keep the ring mapped.
+        self.latest, self.streams.report = None, lambda _: None
         self.writer.close()
 
     def set_timeout(self, cursor: ChannelCursor, timeout: float | None) -> None:
@@ -204,16 +213,18 @@ class Recorder:
         cursor: ChannelCursor,
         encoded: Encoded,
         site: int,
-        stream: int = 0,
+        waiter: int = 0,
         flags: int = 0,
         frame_id: int = 0,
+        stream: Stream | None = None,
+        batch: Sequence[CallHandle] | None = None,
     ) -> CallHandle:
-        """Record a call as blocked, before it is made.
+        """Record a call as blocked, before it is made. On a GPU, it is issued in `stream`.
 
         Raises FindingError if the job is being stopped.
         """
-        status, thread, error = self.status, threading.get_ident(), sys.exc_info()[1]
-        if error is not None or id(sys.__dict__.get("last_value")) != self._last_value:
+        status, thread, error = self.status, get_ident(), exc_info()[1]
+        if error is not None or id(_SYS.get("last_value")) != self._last_value:
             flags |= self._note_exception(error)
         elif status.verdict is not None and thread in self.main_threads:
             raise FindingError(status.verdict)
@@ -224,17 +235,34 @@ class Recorder:
                 flags |= view.SIDE_THREAD
         text, fingerprint, floats = encoded
         self.floats += floats
-        ring, now = self.ring, time.monotonic()
+        ring, words, now, device = self.ring, self._words, monotonic(), -1
         with self.lock:
             index, digest = self.count + 1, cursor.digest
             cursor.position = position = cursor.position + 1
-            cursor.digest = view.extend_digest(digest, fingerprint)
+            cursor.digest = extend_digest(digest, fingerprint)
             slot = index % SLOTS
-            start = CALLS_AT + slot * _CALL_SIZE
-            ring[start : start + _CALL_SIZE] = CALL.pack(
+            if stream is not None:
+                device, waiter = stream.device, waiter or stream.number
+                first = 0 if batch is None else batch[0].index if batch else index
+                _write_on_gpu(
+                    ring,
+                    ON_GPU_AT + slot * _ON_GPU_SIZE,
+                    index,
+                    device,
+                    stream.number,
+                    stream.after,
+                    first,
+                    first,
+                    False,
+                    True,
+                    False,
+                )
+            _write_call(
+                ring,
+                CALLS_AT + slot * _CALL_SIZE,
                 now,
                 index,
-                stream or thread,
+                waiter or thread,
                 index,
                 cursor.number,
                 site,
@@ -246,19 +274,32 @@ class Recorder:
                 text,
             )
             self.waiting_frames[slot] = frame_id
-            ring[STATES_AT + slot] = view.BLOCKED
+            ring[STATES_AT + slot] = BLOCKED
             order, cursor.site = cursor.site << 32 | site, site
             if order not in self._call_orders:
                 self._note_new_order(order, cursor)
-            at = POSITIONS_AT + cursor.number * POSITION.size
-            ring[at : at + POSITION.size] = POSITION.pack(position, index)
-            self._words[_COUNT] = self.count = index
-            handle = self.latest = CallHandle(self, cursor, index, digest, now)
+            words[cursor.word], words[cursor.word + 1] = position, index
+            words[_COUNT] = self.count = index
+            handle = self.latest = CallHandle(self, cursor, index, digest, now, device)
+        if stream is not None and batch is None:
+            stream.mark(index << 2 | BEGINS)
         if cursor.is_in_doubt:
             status.mark_incomplete(cursor.channel.channel_group)
         if status.value.exit is not None:  # a late exit handler is still making calls
             status.update(exit=None)
         return handle
+
+    def _note_passed(self, markers: Sequence[int]) -> None:
+        """Record that a GPU has passed these markers, each a call's index and what it means."""
+        ring, oldest = self.ring, self.count - SLOTS
+        for marker in markers:
+            index, kind = marker >> 2, marker & 3
+            if index <= oldest:
+                continue
+            if kind != ENDS:
+                ring[_FLAG_AT[kind] + index % SLOTS * _ON_GPU_SIZE] = True
+            elif ring[STATES_AT + index % SLOTS] == QUEUED:
+                ring[STATES_AT + index % SLOTS] = DONE
 
     def _note_new_order(self, order: int, cursor: ChannelCursor) -> None:
         """Mark the first time that one line's call follows another's.
@@ -288,8 +329,8 @@ class Recorder:
 
     def count_wait(self, handle: CallHandle) -> None:
         """Add a finished wait to `waited`, unless it was a side thread's, which may always wait."""
-        if threading.get_ident() in self.main_threads or self.flags & view.IN_BACKWARD:
-            self.waited += time.monotonic() - handle.at
+        if get_ident() in self.main_threads or self.flags & view.IN_BACKWARD:
+            self.waited += monotonic() - handle.at
 
     def slots_in(self, state: int) -> list[int]:
         found, at = [], STATES_AT - 1
@@ -302,7 +343,7 @@ class Recorder:
         numbers = {cursor.number for cursor in cursors}
         slots = [
             slot
-            for slot in self.slots_in(view.BLOCKED) + self.slots_in(view.QUEUED)
+            for slot in self.slots_in(BLOCKED) + self.slots_in(QUEUED)
             if layout.CALL_PLACE.unpack_from(self.ring, CALLS_AT + slot * _CALL_SIZE)[0] in numbers
         ]
         for slot in slots:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import Any, TypeVar
+from typing import Any, Dict, Protocol, TypeVar
 
 from ddpguard._capture.core import events
 from ddpguard._capture.core.exceptions import describe_fault
@@ -19,18 +19,20 @@ from ddpguard._record import layout
 T = TypeVar("T")
 
 
+class _ByClass(Dict[type, Any]):
+    def __missing__(self, kind: type) -> Any:
+        return self.setdefault(kind, kind())
+
+
+class _Part(Protocol):
+    def __call__(self, kind: type[T], /) -> T: ...
+
+
 class Parts:
     """Holds one object of each class, made at first use. Hooks keep their state in these."""
 
     def __init__(self, inherited: Parts | None = None) -> None:
-        self._parts: dict[type, Any] = inherited._parts if inherited else {}
-
-    def part(self, kind: type[T]) -> T:
-        try:
-            found: T = self._parts[kind]
-        except KeyError:
-            found = self._parts.setdefault(kind, kind())
-        return found
+        self.part: _Part = inherited.part if inherited else _ByClass().__getitem__
 
 
 class Attempt(Parts):

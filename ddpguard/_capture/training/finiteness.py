@@ -27,6 +27,7 @@ class Losses:
         self._reads, self._on_bad = reads, on_bad
         self._sums: list[Tensor] = []
         self._passes: list[tuple[int, int, list[str] | None]] = []
+        self._device: object = None
         self._site: CallSite | None = None
 
     def note(self, roots: Any, inputs: batches.Inputs | None, update: int, step: int) -> None:
@@ -38,17 +39,22 @@ class Losses:
             self._sum(loss, inputs, update, step)
 
     def _sum(self, loss: Tensor, inputs: batches.Inputs | None, update: int, step: int) -> None:
-        if self._sums and self._sums[0].device != loss.device:
+        device = loss.device
+        if device != self._device:
             self.flush()
+            self._device = device
         named = batches.tensors_of(inputs) if inputs else []
         floats = [(name, tensor) for name, tensor in named if tensor.is_floating_point()]
-        near = [(name, tensor) for name, tensor in floats if tensor.device == loss.device]
-        near = sorted(near, key=lambda entry: -entry[1].numel())
-        near = near[:_MOST_INPUTS] if loss.is_cuda else near
+        near = [(name, tensor) for name, tensor in floats if tensor.device == device]
+        if len(near) > 1:
+            near.sort(key=lambda entry: -entry[1].numel())
+            near = near[:_MOST_INPUTS] if loss.is_cuda else near
         torch = torch_compat.torch()
         try:
             tensors = [loss, *(tensor for _, tensor in near)]
-            self._sums += [tensor.detach().sum(dtype=torch.float32) for tensor in tensors]
+            self._sums += [
+                (t.detach() if t.requires_grad else t).sum(dtype=torch.float32) for t in tensors
+            ]
         except RuntimeError:  # the backward pass freed one of them
             return
         is_known = bool(named) and (bool(near) or not floats)

@@ -96,6 +96,8 @@ def _children(value: Any) -> Iterator[tuple[str, Any]] | None:
 
 def leaves(value: Any, path: str, most_visits: int) -> list[tuple[str, Any]]:
     """Return the leaves, each with its path, such as `batch['image']`."""
+    if type(value) is torch_compat.autograd.tensor:
+        return [(path, value)]
     found, visits = [], 0
     unfinished: list[tuple[str, int, Iterator[tuple[str, Any]]]] = [("", 0, iter([(path, value)]))]
     while unfinished and visits < most_visits:
