@@ -36,8 +36,8 @@ class GroupInfo(NamedTuple):
     name: str
     ranks: list[int]  # global ranks
     backend: str
-    is_nccl: bool  # ProcessGroupNCCL runs its calls on a GPU, and not a variant of it
-    bound_device: Any  # its `device_id`
+    is_nccl: bool = False  # ProcessGroupNCCL runs its calls on a GPU, and not a variant of it
+    bound_device: Any = None  # its `device_id`
 
 
 def torch() -> Any:

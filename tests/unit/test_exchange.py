@@ -29,6 +29,9 @@ def server(monkeypatch):
     return TCPStore("127.0.0.1", 0, 1, True)
 
 
+HEAD = bytes([summary.FORMAT])
+
+
 def test_the_client_speaks_the_servers_protocol(server):
     store = Store("127.0.0.1", server.port, TORCH, 60)
     before = server.num_keys()
@@ -111,11 +114,11 @@ def test_the_leader_waits_neither_for_a_host_that_has_heard_nor_for_one_that_has
     "data",
     [
         b"",
-        b"\x01junk",
-        b"\x02" + sealed()[1:],
+        HEAD + b"junk",
+        bytes([summary.FORMAT + 1]) + sealed()[1:],
         sealed()[:-9],
-        b"\x01" + zlib.compress(b"[" * 10**5),
-        b"\x01" + zlib.compress(b" " * (40 << 20)),
+        HEAD + zlib.compress(b"[" * 10**5),
+        HEAD + zlib.compress(b" " * (40 << 20)),
     ],
     ids=["empty", "junk", "newer", "cut", "deep", "bomb"],
 )
@@ -131,7 +134,7 @@ def test_wrong_values_in_a_well_formed_summary_never_crash_the_reader():
         while isinstance(holder[key], list) and holder[key] and rng.random() < 0.9:
             holder, key = holder[key], rng.randrange(len(holder[key]))
         holder[key] = rng.choice([None, -1, 0, 2, 10**30, "x", [], {}, 1.5, float("nan")])
-        peer, data = Peer(), b"\x01" + zlib.compress(json.dumps(whole).encode())
+        peer, data = Peer(), HEAD + zlib.compress(json.dumps(whole).encode())
         if peer.hear(summary.decode_value(summary.Summary, data), NOW):
             engine.diagnose(view.job_of(peer.ranks))
             accepted += 1

@@ -22,15 +22,31 @@ def reader(recorder, tmp_path):
     opened.close()
 
 
+def beat(recorder, progress_at=0.0):
+    fields = 100.0, 0.0, 0.0, progress_at, 0, False, False
+    layout.HEARTBEAT.pack_into(recorder.ring, layout.HEARTBEAT_AT, *fields)
+
+
 def test_a_shallow_read_has_every_unfinished_call_also_once_the_ring_has_wrapped(recorder, reader):
     cursor = recorder.cursor(facts.Channel("0|0-1|gloo", "0", "0-1", "gloo", False))
     rng, total, call = random.Random(0), layout.SLOTS + 500, encode(view.Signature("barrier"))
     states = rng.choices((view.DONE, view.OPEN, *UNFINISHED), (200, 1, 1, 1, 1), k=total)
     for state in states:
         recorder.begin(cursor, call, 0).mark(state)
+    beat(recorder)
     kept = list(enumerate(states, 1))[1 - layout.SLOTS :]
     expected = [(index, state) for index, state in kept if state in UNFINISHED or index > total - 4]
-    assert [(call.index, call.state) for call in reader.read(0.0, 4).calls] == expected
+    found = [(call.index, call.state) for call in reader.read(0.0, 4).calls]
+    assert set(expected) <= set(found) <= set(kept) and len(found) <= len(expected) + 16
+
+
+@pytest.mark.parametrize(("still_for", "queued"), [(0.1, 16 + 24), (1.0, 1000)])
+def test_a_long_queue_is_read_only_once_it_stands_still(recorder, reader, still_for, queued):
+    cursor = recorder.cursor(facts.Channel("0|0-1|nccl", "0", "0-1", "nccl", True))
+    for _ in range(1000):
+        recorder.begin(cursor, encode(view.Signature("barrier")), 0).mark(view.QUEUED)
+    beat(recorder, progress_at=100.0 - still_for)
+    assert len(reader.read().calls) == queued
 
 
 def test_a_board_is_read_once_it_is_written_and_again_when_it_changes(recorder, reader):

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ddpguard._capture import torch_compat
 from ddpguard._capture.core.failsafe import Check
 from ddpguard._capture.core.state import Attempt, guard
 from ddpguard._capture.training import fingerprints, nesting, optimizers, unowned
@@ -96,10 +95,8 @@ def test_parameters_are_named_without_a_look_at_local_variables(monkeypatch):
     assert sorted(settings) == ["head", "lone", "rate", "wrapped"]
 
 
-def test_a_fault_in_a_late_reading_turns_off_only_its_own_check(monkeypatch):
-    event = SimpleNamespace(record=lambda _: None, query=lambda: True)
-    cuda = SimpleNamespace(Event=lambda: event, current_stream=lambda _: None)
-    monkeypatch.setattr(torch_compat, "torch", lambda: SimpleNamespace(cuda=cuda))
+def test_a_fault_in_a_late_reading_turns_off_only_its_own_check(monkeypatch, gpu):
+    gpu.passed = 2
     monkeypatch.setattr(guard, "on", True)
     monkeypatch.setattr(guard, "attempt", Attempt(Status()))
     reads, faulty, sound, seen = DeviceReads(), Check("one"), Check("another"), []
@@ -141,13 +138,8 @@ def test_histories_of_ranks_seen_at_different_moments_overlap(lag):
     assert shared[-2] > 100_000 - 2 * lag - 1000
 
 
-def test_on_a_gpu_the_wait_is_read_from_events_once_they_are_complete(monkeypatch):
-    done = []
-    event = SimpleNamespace(
-        record=lambda _: None, query=lambda: bool(done), elapsed_time=lambda _: 20
-    )
-    cuda = SimpleNamespace(Event=lambda: event, current_stream=lambda _: None)
-    monkeypatch.setattr(torch_compat, "torch", lambda: SimpleNamespace(cuda=cuda))
+def test_on_a_gpu_the_wait_is_read_from_events_once_they_are_complete(gpu):
+    event = gpu.new_event()
     recorder, reads = SimpleNamespace(waited=0.0, spans=None), DeviceReads()
     stopwatch = Stopwatch(recorder, reads, lambda _: None)
     for step in range(1, 33):
@@ -156,6 +148,6 @@ def test_on_a_gpu_the_wait_is_read_from_events_once_they_are_complete(monkeypatc
         stopwatch.after_reduction(step, step, 0)
     reads.poll()
     assert stopwatch.timings == ()
-    done.append(True)
+    gpu.passed = len(gpu.recorded)
     reads.poll()
     assert [(pace.step, pace.waited) for pace in stopwatch.timings] == [(32, 0.04)]

@@ -18,7 +18,8 @@ from ddpguard._model.errors import in_place_of
 from ddpguard._model.finding import Finding
 
 _COMMUNICATION_FAILED = re.compile(r"NCCL (error|communicator)|socket|connection|broken pipe", re.I)
-_WRONG_DEVICE = "not on device passed to init_process_group"  # typed like a backend's failure
+# torch gives this the type of a backend's failure.
+_WRONG_DEVICE = re.compile("not on device passed to init_process_group|but backend constrained to")
 
 
 def note_return(handles: Sequence[CallHandle], work: Work | None = None) -> None:
@@ -67,7 +68,7 @@ def _verdict_on_failure(
 
 def _is_refusal(error: Exception) -> bool:
     """Return whether the fault is this rank's own, as opposed to a failure to communicate."""
-    if exceptions.device_error(error) or _WRONG_DEVICE in str(error):
+    if exceptions.device_error(error) or _WRONG_DEVICE.search(str(error)):
         return True
     if any(kind.__name__ == "DistError" for kind in type(error).__mro__):
         return False

@@ -74,11 +74,10 @@ def key_of(method: Method, args: Any, kwargs: Any, is_unbatched: bool) -> object
     if place is None or len(args) < len(parameters) - 1:
         return None
     first, sizes = args[place], None
-    if type(first) is list:
-        tensors = flatten(first)
-        first = tensors[0]
-        if len(tensors) > 1:
-            sizes = _summed_up(tensors)
+    while type(first) is list:
+        if len(first) > 1 and sizes is None:
+            sizes = _summed_up(flatten(first))
+        first = first[0]
     if type(first) is not autograd.tensor:  # a traced tensor's sizes are symbols
         return None
     if op == "send" or op == "recv":
