@@ -23,7 +23,7 @@ METHODS = {
     """,
     "it only makes the group's timeout longer": "_add_ephemeral_timeout",
     "it is recorded in the function of torch.distributed that calls it": "split_group shutdown",
-    "docs/limits.md lists it": "_wait_for_pending_works merge_remote_group new_window reconfigure",
+    "docs/nccl.md lists it": "_wait_for_pending_works merge_remote_group new_window reconfigure",
 }
 OPERATORS = {
     "a hooked method of ProcessGroup calls it": (
@@ -31,8 +31,8 @@ OPERATORS = {
         r"|recv|recv_any_source|barrier|monitored_barrier)(_base|_into_tensor|_tensor)?(_coalesced)?_?"
     ),
     "it calls a hooked functional collective": r"(_c10d_functional_autograd|c10d_functional)::.*",
-    "it does not communicate": r"c10d::check_for_nan|_c10d_functional::_wrap_tensor_autograd|_dtensor::mesh_get_.*",
-    "docs/limits.md lists it": r"symm_mem::.*",
+    "it does not communicate": r".*::(check_for_nan|_wrap_tensor_autograd|mesh_get_.*)",
+    "docs/nccl.md lists it": r"symm_mem::.*",
 }
 
 
