@@ -54,7 +54,8 @@ def finding(stalled: list[Rank], waiting: str, waiters: list[Location]) -> Findi
     first = min(stalled, key=lambda rank: rank.rank)
     passed, ahead = _bounds(first)
     hosts = wording.verb(numbers, "its host", "their hosts")
-    what = f"finished the work that {hosts} {wording.verb(numbers, 'waits', 'wait')} for"
+    awaited = f"{wording.verb(numbers, 'waits', 'wait')} for" if first.gpu_wait else "queued"
+    what = f"finished the work that {hosts} {awaited}"
     if ahead is not None:
         what = f"reached {wording.name_of(ahead)}, which {hosts} queued"
     latest = first.calls[-1] if first.calls else None

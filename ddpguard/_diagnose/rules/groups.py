@@ -102,6 +102,8 @@ def _fix(rank: Rank) -> str:
         return (
             f"{advice.SAME_GROUPS}; with `device_id`, NCCL needs the other ranks to split a group"
         )
+    if rank.identity.versions.get("torch", "").startswith(("1.", "2.0.")):
+        return advice.SAME_GROUPS  # torch 2.1 added the argument
     return f"{advice.SAME_GROUPS}; or pass use_local_synchronization=True"
 
 
@@ -110,10 +112,9 @@ def left_out(creating: list[Wait]) -> tuple[str, str]:
     first, makers = creating[0], name_ranks(wait.rank.rank for wait in creating)
     name = "split_group" if first.call.site.api == "split_group" else "new_group"
     summary = f"{makers} called `{name}`, and {name_ranks(first.collective.absent)} did not"
-    is_split = name == "split_group"
-    return summary, "call split_group on every rank of the parent group" if is_split else _fix(
-        first.rank
-    )
+    if name == "split_group":
+        return summary, "call split_group on every rank of the parent group"
+    return summary, _fix(first.rank)
 
 
 def timeout_warnings(job: Job) -> Iterator[Verdict]:
