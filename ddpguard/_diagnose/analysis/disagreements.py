@@ -138,6 +138,7 @@ def find(job: Job) -> list[Disagreement]:
     return sorted(found.values(), key=lambda d: min(call.index or 1 << 62 for _, call in d.entries))
 
 
+@view.once_per_job
 def out_of_step(job: Job) -> dict[str, list[tuple[Rank, Call]]]:
     """Return the channels whose members differ on some earlier call, seen or not."""
     return {

@@ -12,6 +12,7 @@ UNFINISHED = (view.OPEN, view.EXPECTED, view.BLOCKED, view.QUEUED)
 _TO_ROOT = ("reduce", "gather")
 # Once a queue stands still, the call that holds it is among its oldest.
 _OLDEST = 8
+_QUICKLY_SENT = 1 << 16  # elements
 
 
 def sure_needs(rank: Rank, call: Call) -> tuple[int, ...]:
@@ -47,7 +48,19 @@ def has_begun(call: Call) -> bool:
     return call.gpu is None or call.state not in UNFINISHED or bool(call.gpu.has_begun)
 
 
-def _unit(call: Call) -> int:
+def is_seen_unfinished(call: Call) -> bool:
+    """Return whether its end would have shown, as it does not if nothing has got to its wait."""
+    gpu = call.gpu
+    is_awaited = call.state in (view.QUEUED, view.BLOCKED) and (not gpu or gpu.holds_stream)
+    return is_awaited or bool(gpu and gpu.is_running)
+
+
+def is_large(call: Call) -> bool:
+    return (call.signature.elements or 0) > _QUICKLY_SENT
+
+
+def unit(call: Call) -> int:
+    """Return its place among the rank's calls. The calls of a batch share one."""
     return call.gpu.batch if call.gpu and call.gpu.batch else call.index
 
 
@@ -58,21 +71,22 @@ class Order:
         self.rank = rank
 
     @functools.cached_property
-    def _by_place(self) -> dict[tuple[str, int], Call]:
-        return {(call.channel.key, call.position): call for call in self.rank.calls}
+    def _ended(self) -> dict[str, int]:
+        """Return the position of the latest call on each channel that is known to have ended."""
+        return {c.channel.key: c.position for c in self.rank.calls if c.state == view.DONE}
 
     @functools.cached_property
     def _unfinished(self) -> dict[int, Call]:
         """Return them by index. The end of a call that nothing awaits shows by a later one's."""
         calls = self.rank.calls
-        ended = {c.channel.communicator: _unit(c) for c in calls if c.state == view.DONE}
+        ended = {c.channel.communicator: unit(c) for c in calls if c.state == view.DONE}
         ended[""] = 0
         return {
             call.index: call
             for call in calls
             if call.channel.queued
             and call.state in UNFINISHED
-            and _unit(call) >= ended.get(call.channel.communicator, 0)
+            and unit(call) >= ended.get(call.channel.communicator, 0)
         }
 
     @functools.cached_property
@@ -91,32 +105,43 @@ class Order:
 
     @functools.cached_property
     def _batches(self) -> dict[int, list[Call]]:
-        return grouped(self._unfinished.values(), _unit)
+        return grouped((c for c in self._unfinished.values() if c.gpu and c.gpu.batch), unit)
 
     def counterpart(self, call: Call) -> Call | None:
         """Return this rank's side of another rank's call, if it is among those that were read."""
-        return self._by_place.get((call.channel.key, call.position))
+        key, position = call.channel.key, call.position
+        calls = reversed(self.rank.calls)
+        return next((c for c in calls if c.position == position and c.channel.key == key), None)
+
+    def is_unread(self, call: Call) -> bool:
+        """Return whether the rank has made its side, but the records do not show how that fares."""
+        key = call.channel.key
+        is_made = self.rank.positions.get(key, 0) >= call.position
+        return is_made and not self.counterpart(call) and self._ended.get(key, 0) < call.position
 
     def is_unfinished(self, call: Call) -> bool:
         return call.index in self._unfinished
 
     def batch_of(self, call: Call) -> list[Call]:
         """Return the calls that begin and end together with this one, itself included."""
-        return self._batches.get(_unit(call), [call])
+        return self._batches.get(unit(call), [call])
 
     def on_communicator(self, name: str) -> list[Call]:
         return self._communicators.get(name, [])
 
     def ahead_on_communicator(self, call: Call) -> list[Call]:
-        return [
-            c for c in self.on_communicator(call.channel.communicator) if _unit(c) < _unit(call)
-        ]
+        calls, own = self.on_communicator(call.channel.communicator), unit(call)
+        return [c for c in calls if c.index < own and unit(c) < own]
+
+    def awaited_before(self, index: int) -> list[Call]:
+        """Return the calls that any stream was told to wait for before that call was made."""
+        return [c for calls in self._streams.values() for c in calls if c.awaited_after < index]
 
     def ahead_in_stream(self, call: Call) -> list[Call]:
         stream = call.issued_in
         if stream is None or (call.gpu and call.gpu.has_begun):
             return []
-        ahead = [c for c in self._streams.get(stream, []) if c.awaited_after < _unit(call)]
+        ahead = [c for c in self._streams.get(stream, []) if c.awaited_after < unit(call)]
         joined = self._unfinished.get(call.gpu.after) if call.gpu else None
         return ahead if joined is None else [*ahead, joined]
 

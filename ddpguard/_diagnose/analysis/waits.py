@@ -51,11 +51,10 @@ def waited_calls(rank: Rank) -> list[Call]:
             call.awaited_after, first_awaited.get(call.stream, 1 << 62)
         )
     heads = [call for call in queued if call.index <= first_awaited[call.stream]]
-    unawaited = [
-        call
-        for call in (Order(rank).synchronized() if rank.gpu_wait else ())
-        if call.state in (view.OPEN, view.EXPECTED)
-    ]
+    unawaited = [call for call in rank.calls if call.state in (view.OPEN, view.EXPECTED)]
+    if unawaited:
+        synchronized = {call.index for call in Order(rank).synchronized()}
+        unawaited = [call for call in unawaited if call.index in synchronized]
     return heads + unawaited + [call for call in rank.calls if call.state == view.BLOCKED]
 
 
@@ -71,10 +70,12 @@ def _reached(rank: Rank, waited: list[Call]) -> dict[str, int]:
         return rank.positions
     reached = dict(rank.positions)
     for call in rank.calls:
+        if call.state == view.DONE or (call.gpu and call.gpu.has_begun):
+            continue
+        key = call.channel.key
         is_behind = call.index > heads.get(call.issued_in or 0, call.index)
-        if is_behind and call.state != view.DONE and not (call.gpu and call.gpu.has_begun):
-            key = call.channel.key
-            reached[key] = min(reached.get(key, 0), call.position - 1)
+        if is_behind and call.position <= reached.get(key, 0):
+            reached[key] = call.position - 1
     return reached
 
 
@@ -96,17 +97,23 @@ class Waits:
         """Return whether a call that nothing has awaited is known not to have ended."""
         absent = self.collective(rank, call).absent
         is_running = call.gpu is not None and call.gpu.is_running
-        return bool(absent) and (is_running or not set(absent).isdisjoint(sure_needs(rank, call)))
+        needed = sure_needs(rank, call)
+        # A call that needs more than one rank needs all.
+        return bool(absent) and (is_running or len(needed) > 1 or any(n in absent for n in needed))
+
+    def of_all_kinds(self, rank: Rank) -> list[Wait]:
+        """Return the rank's waits, also for calls that nothing has awaited and may have ended."""
+        return [self.of(rank, call) for call in self._waited[rank.rank]]
 
     @functools.cached_property
     def by_rank(self) -> dict[int, list[Wait]]:
         found = {}
-        for number, calls in self._waited.items():
-            rank = self.job.by_rank[number]
+        for number, rank in self.job.by_rank.items():
             waits = [
-                self.of(rank, call)
-                for call in calls
-                if call.state not in (view.OPEN, view.EXPECTED) or self.is_unmatched(rank, call)
+                wait
+                for wait in self.of_all_kinds(rank)
+                if wait.call.state not in (view.OPEN, view.EXPECTED)
+                or self.is_unmatched(rank, wait.call)
             ]
             if waits:
                 found[number] = waits

@@ -57,22 +57,26 @@ def suspicion(waits: Waits) -> Finding | None:
     return None
 
 
+def _meeting(wait: Wait) -> object:
+    """Return what the waits in one collective share, the root's too. A message's has its own."""
+    channel = wait.call.channel
+    return (channel.key, wait.call.position) if channel.target is None else wait.collective
+
+
 def _explain(waits: Waits, found: Deadlock) -> Finding | None:
     cycle = found.cycle
-    collectives = {wait.collective for wait in cycle}
+    meetings = set(map(_meeting, cycle))
     # Only stable waits prove the cycle, but all who have come to the same calls share its fate.
-    stuck = collectives | {wait.collective for wait in found.stuck}
-    waiting = {
-        (w.rank.rank, w.call.index): w for w in [*waits.all, *cycle] if w.collective in stuck
-    }
-    involved = [wait for _, wait in sorted(waiting.items()) if wait.collective in collectives]
+    stuck = meetings.union(map(_meeting, found.stuck))
+    waiting = {(w.rank.rank, w.call.index): w for w in [*waits.all, *cycle] if _meeting(w) in stuck}
+    involved = [wait for _, wait in sorted(waiting.items()) if _meeting(wait) in meetings]
     everyone = [(wait.rank, wait.call) for wait in involved]
     if causes.was_interrupted(everyone):
         return None
     cause = causes.hidden_exception(everyone) or causes.unused_parameters(everyone)
     if cause is not None:
         return cause
-    sides = sides_of(involved, lambda wait: wait.collective)
+    sides = sides_of(involved, _meeting)
     blamed = sides[0] if len(sides) == 2 and has_majority(sides) else involved
     culprits, ranks = (
         wording.numbers(w.rank for w in blamed),
@@ -161,7 +165,7 @@ def _fix(cycle: list[Wait]) -> str:
                 "use batch_isend_irecv on both sides of a message, or on neither: NCCL gives the "
                 "two kinds different communicators"
             )
-    if any(wait.call.gpu and wait.call.gpu.is_in_open_batch for wait in cycle):
+    if any(wait.call.gpu and wait.call.gpu.is_in_open_batch for wait in messages):
         return (
             "make one call on this group with all of its members, such as a barrier, before the "
             "first batch_isend_irecv: NCCL needs them all to build the communicator"
@@ -169,7 +173,11 @@ def _fix(cycle: list[Wait]) -> str:
     if len(messages) < len(cycle):
         if messages:
             return "pair every send with a recv before either rank enters the next collective"
-        if any(wait.call.state in (view.OPEN, view.EXPECTED) for wait in cycle):
+        if any(
+            wait.call.state in (view.OPEN, view.EXPECTED)
+            and after.rank.positions.get(wait.call.channel.key, 0) < wait.call.position
+            for wait, after in zip(cycle, [*cycle[1:], cycle[0]])
+        ):
             return (
                 "make an asynchronous call on every member of its group, even if nothing awaits it"
             )
@@ -177,6 +185,9 @@ def _fix(cycle: list[Wait]) -> str:
             "make collectives on overlapping groups in one order on all ranks, and pass the "
             "same `group`"
         )
+    ways = wording.grouped(messages, lambda w: (w.call.channel.source, w.call.channel.target))
+    if any(len({wait.call.channel.group for wait in alike}) > 1 for alike in ways.values()):
+        return "pass the same `group` to a send and its recv, and keep one order on both ranks"
     if len({wait.call.channel.tag for wait in messages}) > 1:
         return "use the same tag on both sides, and let one send first while the other receives"
     if all(map(_is_batched, messages)):

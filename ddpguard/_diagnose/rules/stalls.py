@@ -14,7 +14,7 @@ from ddpguard._diagnose.rules import dead_ranks, deadlock, device_stalls
 from ddpguard._diagnose.verdict import Verdict, new_finding
 from ddpguard._model import advice, host_names, view
 from ddpguard._model.facts import CallSite
-from ddpguard._model.finding import ERROR, Finding, Location, Stack
+from ddpguard._model.finding import ERROR, LIKELY, Finding, Location, Stack
 from ddpguard._model.ranks import name_ranks
 from ddpguard._model.view import Job, Rank
 
@@ -24,16 +24,20 @@ _MOST_STACKS = 6
 
 def verdicts(waits: Waits) -> Iterator[Verdict]:
     job = waits.job
-    live = [w for w in waits.all if w.rank.process != view.STOPPED and not _has_finished(w.rank)]
+    running = (rank for rank in job.by_rank.values() if rank.process != view.STOPPED)
+    live = [w for rank in running if not _has_finished(rank) for w in waits.of_all_kinds(rank)]
     if not live:
         return
     # Ranks that are busy with something else come and go in short waits of their own.
-    longest = max(wait.seconds for wait in live)
+    seen = [w for w in live if holdups.is_waiting(w) and order.is_seen_unfinished(w.call)]
+    longest = max(wait.seconds for wait in seen or live)
     slow = {wait.collective for wait in live if wait.seconds >= longest / 2}
     found = Holdups(waits, [wait for wait in live if wait.collective in slow])
+    if not found.passed:
+        return
     limits = _limits(job, found)
     # While every GPU is busy, no rank waits for another.
-    is_anyone_waiting = found.hosts or any(map(holdups.is_waiting, found.passed))
+    is_anyone_waiting = found.hosts or found.waiting
     if limits.is_over or (limits.is_due and is_anyone_waiting):
         yield limits.judge(_explain(waits, found, limits.seconds))
 
@@ -45,17 +49,16 @@ def _has_finished(rank: Rank) -> bool:
 def _limits(job: Job, found: Holdups) -> Limits:
     """Time the waits from the first one for a late rank, or else from the last arrival."""
     late = {**found.hosts, **found.gpus}
-    waiters = [wait for wait in found.passed if holdups.is_waiting(wait)] or found.passed
-    collectives = wording.grouped(waiters, lambda wait: wait.collective)
-    missing = found.missing
-    direct = [m for m in collectives if not missing[m] or not late.keys().isdisjoint(missing[m])]
-    ages = [
-        (max if late or missing[each] else min)(wait.seconds for wait in collectives[each])
-        for each in direct or collectives
-    ]
+    waiters = found.waiting or found.passed
+    by_call = wording.grouped(waiters, lambda wait: wait.collective)
+    direct = [w for m in by_call if not late.keys().isdisjoint(m.absent) for w in by_call[m]]
+    seconds = max(wait.seconds for wait in direct or waiters)
+    if found.arrived and not late:
+        since_last = max(wait.rank.now for wait in found.arrived) - found.last_arrival
+        seconds = min(since_last, *(wait.seconds for wait in found.arrived))
     timeouts = [wait.call.channel.timeout for wait in waiters if wait.call.channel.timeout]
     ranks = [*late.values(), *(wait.rank for wait in waiters)]
-    return Limits(job, ranks, max(ages), min(timeouts, default=None))
+    return Limits(job, ranks, seconds, min(timeouts, default=None))
 
 
 def timed_out(waits: Waits) -> Iterator[Verdict]:
@@ -76,6 +79,8 @@ def timed_out(waits: Waits) -> Iterator[Verdict]:
     if not gave_up:
         return
     found = Holdups(waits, gave_up)
+    if not found.passed:
+        return
     for wait in gave_up:
         found.hosts.pop(wait.rank.rank, None)
     finding = _explain(waits, found, max(wait.seconds for wait in gave_up))
@@ -90,27 +95,32 @@ def timed_out(waits: Waits) -> Iterator[Verdict]:
 
 
 def _explain(waits: Waits, found: Holdups, seconds: float) -> Finding:
-    late, missing = list(found.hosts.values()), found.missing
+    late, waiting, arrived = list(found.hosts.values()), found.waiting, found.arrived
     frozen = [rank for rank in late if rank.process == view.STOPPED]
-    waiting = [w for w in found.passed if w.rank not in frozen and holdups.is_waiting(w)]
     waiters = waiting or found.passed
     if frozen:
         return _frozen(frozen, waiters, seconds)
     if found.gpus and (waiting or not late):
-        others = _waiting(waiting, seconds) if waiting else ""
-        return device_stalls.finding(list(found.gpus.values()), others, _wait_locations(waiting))
+        who = _waiting(waiting, seconds) if waiting else ""
+        return device_stalls.finding(list(found.gpus.values()), who, _wait_locations(waiting))
     if late:
         return _stalled(late, waiters, seconds)
-    if any(missing[wait.collective] for wait in waiters):
+    if not arrived:
         cycle = deadlock.suspicion(waits)
         if cycle is not None:
             return cycle
     if any(wait.collective.unknown for wait in waiters):
         return _unseen(waits.job, waiters, seconds)
-    arrived = [wait for wait in waiters if not missing[wait.collective]]
-    if not waiting and not any(holdups.is_blind(wait.rank) for wait in waiters):
-        return device_stalls.finding(list({wait.rank: 0 for wait in waiters}), "", [])
-    if len(arrived) != len(waiters) and all(wait.seconds < seconds for wait in arrived):
+    others = [wait for wait in waiters if wait.rank.rank not in found.unblocked]
+    is_on_gpus = all(wait.call.gpu for wait in waiters if wait.rank.rank in found.unblocked)
+    if not arrived and len(found.unblocked) == 1 and others and is_on_gpus:
+        finding = _stalled(list(found.unblocked.values()), others, seconds)
+        finding.confidence = LIKELY
+        finding.evidence.append(
+            "its GPU waits for other ranks, so this is a deadlock if that line waits for the GPU"
+        )
+        return finding
+    if not arrived:
         what = "for one another"
         note = "a rank whose call is only queued, or has a time limit, could still go on"
         fix = "make the calls on all groups, CPU and GPU alike, in one order on all ranks"
@@ -274,7 +284,10 @@ def _inside_backend(waiters: list[Wait], seconds: float) -> Finding | None:
         return None
     numbers = wording.numbers(wait.rank for wait in issuing or blind)
     name, is_or_are = name_ranks(numbers), wording.verb(numbers, "is", "are")
-    if issuing:
+    if issuing and (issuing[0].call.channel.eager or issuing[0].call.position > 1):
+        what, note = f"{name} {is_or_are} still handing the call to NCCL", ""
+        fix = "read its stack; NCCL_DEBUG=INFO shows what NCCL is doing there"
+    elif issuing:
         what = f"{name} {is_or_are} still handing the call to NCCL"
         note = "NCCL may be building a communicator there that the other ranks already have"
         fix = (
@@ -299,14 +312,17 @@ def _transport(waiters: list[Wait], seconds: float) -> Finding:
     is_on_gpus = call.gpu is not None and not call.is_being_issued
     earlier = 0 if call.signature.op == view.NEW_GROUP else call.position - 1
     if earlier:
-        note = f"{earlier} calls on this group succeeded before, so the set-up works"
+        calls = "calls" if earlier > 1 else "call"
+        note = f"{earlier} {calls} on this group succeeded before, so the set-up works"
         fix = advice.FAILED_LINK if call.gpu else advice.LATER_CALL
     elif call.channel.backend == "gloo":
         note = "this is the group's first call"
         fix = "set GLOO_SOCKET_IFNAME to an interface that all hosts reach, and check the firewall"
     else:
-        note = "this is the group's first call, so the transport has never worked"
+        note = "this is the group's first call, so its transport has never worked"
         fix = advice.FIRST_CALL
+    if not earlier and call.channel.target is not None:
+        note = "this is the first message that goes this way between the two ranks"
     return new_finding(
         "transport-stalled",
         f"every member made the same call, yet {_waiting(waiters, seconds)}",
