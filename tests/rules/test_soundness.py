@@ -1,17 +1,25 @@
 """Random programs, with a small simulator as the oracle.
 
-A program is one list of blocking calls for each rank. The diagnosis sees the ranks at different
-moments, and sometimes not at all, as it does across hosts.
+On gloo, a program is one list of blocking calls for each rank; on NCCL, it also has streams, events
+and hosts that run ahead. The diagnosis sees the ranks at different moments, and sometimes not at
+all, as it does across hosts. SOUNDNESS_SEEDS sets how many batches of NCCL programs to run.
 """
 
 import copy
+import os
 import random
 
 import pytest
-from support.records import ALL_REDUCE, BARRIER, Rank, channel, found
+from support import gpu_programs
+from support.gpu_programs import FOREVER, STREAMS, Compute, Sleep
+from support.gpu_simulator import Simulation
+from support.records import ALL_REDUCE, BARRIER, Rank, channel, found, verdicts
 
+from ddpguard._diagnose.analysis.order import Order, is_seen_unfinished
+from ddpguard._diagnose.analysis.waits import waited_calls
 from ddpguard._model import view
 
+SEEDS = range(int(os.environ.get("SOUNDNESS_SEEDS", "2")))
 SIGNATURES = [
     ALL_REDUCE,
     BARRIER,
@@ -128,3 +136,96 @@ def test_an_error_is_given_if_and_only_if_the_program_cannot_finish(seed):
                 assert errors(stale) == [], program
             outcomes.append(finishes)
     assert 20 < sum(outcomes) < len(outcomes) - 20
+
+
+def stale_view(rng, run):
+    """Each rank at a moment of its own, and perhaps with only its latest and its awaited calls."""
+    ranks = []
+    for number, host in enumerate(run.hosts):
+        settled = [moment[number] for moment in run.moments] if rng.random() < 0.7 else []
+        rank = copy.copy(rng.choice(settled or host.recorder.views))
+        if rng.random() < 0.2:
+            latest = {call.channel.key: call for call in rank.calls}
+            kept = {call.index for call in [*latest.values(), *waited_calls(rank)]}
+            rank.calls = [call for call in rank.calls if call.index in kept]
+        ranks += [rank] if rng.random() < 0.93 else []
+    return ranks
+
+
+def check_healthy(rng, run):
+    after_pause = [b for a, b in zip(run.moments, run.moments[1:]) if b[0].now - a[0].now > 5]
+    for ranks in [*run.moments[2::4], *after_pause, *(stale_view(rng, run) for _ in range(12))]:
+        for verdict in verdicts(ranks):
+            assert not verdict.is_error, (verdict.finding, run.program)
+            assert verdict.finding.code != "transport-stalled", run.program
+
+
+def sees_every_wait(run):
+    """Return whether nothing is hidden, not even the end of a call that has begun."""
+    calls = [(rank, call) for rank in run.moments[-1] for call in rank.calls]
+    has_unseen_end = any(
+        Order(rank).is_unfinished(call) and call.gpu and call.gpu.has_begun
+        for rank, call in calls
+        if not is_seen_unfinished(call)
+    )
+    # NCCL connects neighbours, so it is not known which ranks a first collective holds up.
+    return not (run.program.hides or run.program.connects or has_unseen_end)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_nccl_ranks_that_follow_one_order_are_never_stopped(seed):
+    rng = random.Random(seed)
+    for _ in range(25):
+        run = Simulation(rng, gpu_programs.ordered(rng))
+        assert run.has_finished, run.program
+        check_healthy(rng, run)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_nccl_ranks_with_orders_of_their_own_are_stopped_only_if_they_cannot_finish(seed):
+    rng, outcomes = random.Random(seed), set()
+    for _ in range(70):
+        run = Simulation(rng, gpu_programs.disturbed(rng))
+        if not run.has_finished:
+            severity, code, _ = found(run.moments[-1])[0]
+            assert severity == "error" or not sees_every_wait(run), run.program
+            assert code not in ("transport-stalled", "device-stalled"), run.program
+            outcomes.add(code)
+        elif not run.has_disagreed:
+            check_healthy(rng, run)
+            outcomes.add("finished")
+    assert outcomes >= {"finished", "deadlock"}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("code", ["device-stalled", "rank-stalled"])
+def test_a_stuck_gpu_or_a_sleeping_host_is_named_and_no_other_rank(code, seed):
+    rng = random.Random(seed)
+    for _ in range(30):
+        program = gpu_programs.ordered(rng)
+        culprit, kernel = rng.randrange(program.size), Compute(rng.choice(STREAMS[:2]), FOREVER)
+        own = program.ranks[culprit]
+        own.insert(rng.randint(0, len(own)), kernel if code == "device-stalled" else Sleep(FOREVER))
+        run = Simulation(rng, gpu_programs.ending_together(program))
+        [(severity, given, named)] = found(run.moments[-1])
+        # If it is not seen that a host waits for a call that no stream awaits, it seems late.
+        seem_late = {
+            rank.rank
+            for rank, host in zip(run.moments[-1], run.hosts)
+            if host.waits_unseen and any(call.state == view.OPEN for call in rank.calls)
+        }
+        assert severity == "warning" and named and set(named) <= {culprit, *seem_late}, program
+        assert given == code or any(run.hosts[n].waits_unseen for n in named), program
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_cut_link_is_blamed_on_no_rank_where_every_wait_is_seen(seed):
+    rng, codes = random.Random(seed), []
+    for _ in range(30):
+        program = gpu_programs.ending_together(gpu_programs.ordered(rng))
+        run = Simulation(rng, program, cut_after=rng.randrange(program.size))
+        assert errors(run.moments[-1]) == [], program
+        codes += [code for _, code, _ in found(run.moments[-1])]
+        if sees_every_wait(run):
+            assert found(run.moments[-1]) == [("warning", "transport-stalled", [])], program
+    assert codes.count("transport-stalled") > 20

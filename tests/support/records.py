@@ -1,5 +1,7 @@
 """Builds plain records, so that the rules can be tested without processes."""
 
+import dataclasses
+
 from ddpguard._diagnose import engine
 from ddpguard._model import facts, view
 from ddpguard._model.ranks import format_ranges
@@ -24,14 +26,24 @@ def channel(members, name="0", backend="gloo", timeout=1800.0):
     )
 
 
-def messages(group, source, target, tag=0):
-    ends = {
-        "key": f"{group.key}|{source}>{target}|{tag}",
-        "source": source,
-        "target": target,
-        "tag": tag,
-    }
-    return facts.Channel(**{**vars(group), **ends})
+def communicator(members, name="0", eager=True, number=1):
+    """The channel of an NCCL group's collectives, on the `number`-th GPU that a rank uses."""
+    group = channel(members, name, "nccl", 600.0)
+    key = facts.communicator_key(group.key, number)
+    return dataclasses.replace(group, key=key, communicator=key, eager=eager)
+
+
+def splits(members, parent="0"):
+    group = channel(members, f"split of {parent}", "nccl", None)
+    return dataclasses.replace(group, eager=True)
+
+
+def messages(group, source, target, tag=0, is_batched=False):
+    if group.communicator and not group.eager and not is_batched:
+        pair = facts.pair_key(group.key, source, target)
+        group = dataclasses.replace(group, key=pair, communicator=pair)
+    key = facts.message_key(group.key, source, target, tag)
+    return dataclasses.replace(group, key=key, source=source, target=target, tag=tag)
 
 
 class Rank(view.Rank):
@@ -77,6 +89,27 @@ class Rank(view.Rank):
     def receives(self, source, state=view.BLOCKED, elements=4, group=None, tag=0, **fields):
         on = messages(group or self.world, source, self.rank, tag)
         return self.call(view.Signature("recv", "float32", elements), state, on, **fields)
+
+    def launches(self, signature=ALL_REDUCE, on=None, state=view.QUEUED, ago=100.0, **fields):
+        """A call on a GPU that has got to it. `fields` may also be those of `view.OnGpu`."""
+        on_gpu = {name: fields.pop(name) for name in view.OnGpu._fields if name in fields}
+        usual = {"device": 0, "stream": 1, "has_begun": True, "holds_stream": state != view.OPEN}
+        gpu = view.OnGpu(**{**usual, **on_gpu})
+        stream = fields.pop("awaited_in", gpu.stream)
+        return self.call(signature, state, on, ago, gpu=gpu, stream=stream, **fields)
+
+    def launches_send(self, target, elements=4, group=None, **fields):
+        on = messages(group or self.world, self.rank, target, is_batched="batch" in fields)
+        return self.launches(view.Signature("send", "float32", elements), on, **fields)
+
+    def launches_recv(self, source, elements=4, group=None, **fields):
+        on = messages(group or self.world, source, self.rank, is_batched="batch" in fields)
+        return self.launches(view.Signature("recv", "float32", elements), on, **fields)
+
+    def synchronizes(self, stream=0, seconds=100.0, after=0):
+        wait = facts.GpuWait("synchronize", 0, stream, self.total_calls, after, seconds)
+        self.stacks = facts.Stacks(NOW, (facts.Thread("MainThread", site(30)),), gpu_wait=wait)
+        return self
 
     def fails(self, signature=ALL_REDUCE, ago=5.0, **fields):
         """A call that was made `ago`, and failed a second later."""
@@ -126,6 +159,12 @@ class Rank(view.Rank):
 
 def world(size):
     return [Rank(number, size) for number in range(size)]
+
+
+def gpu_world(size, eager=True):
+    """Ranks on NCCL that have made one call together."""
+    group = communicator(range(size), eager=eager)
+    return [Rank(n, size, group).launches(state=view.DONE, ago=200.0) for n in range(size)]
 
 
 def verdicts(ranks, job=None, **settings):
