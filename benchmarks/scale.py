@@ -1,5 +1,6 @@
 """Diagnosis of simulated ranks, and the load of simulated hosts on a real TCPStore."""
 
+import functools
 import multiprocessing
 import os
 import resource
@@ -12,7 +13,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.records import BARRIER, NOW, Rank, channel, site, verdicts
+from support.records import ALL_REDUCE, BARRIER, NOW, Rank, channel, communicator, site, verdicts
 
 from ddpguard._model import view
 from ddpguard._monitor.cluster import summary
@@ -61,16 +62,39 @@ def simulated(size, fault, only=None):
     return ranks
 
 
+def simulated_on_gpus(size, fault):
+    """The same groups on NCCL, and hosts that are 12 calls ahead; rank 5 is at fault."""
+    world, replica = communicator(range(size)), TENSOR * PIPELINE
+    group = functools.lru_cache(None)(lambda members: communicator(members, str(members)))
+    broadcast, line, ranks = view.Signature("broadcast", "float32", 1 << 20, root=0), site(1), []
+    for number in range(size):
+        rank, first = Rank(number, size, world), number // replica * replica
+        tensor = group(range(number // TENSOR * TENSOR, number // TENSOR * TENSOR + TENSOR))
+        pipeline = group(range(first + number % TENSOR, first + replica, TENSOR))
+        data = group(range(number % replica, size, replica))
+        step = [(broadcast, world), *((ALL_REDUCE, on) for on in (tensor, pipeline, data))]
+        for call in step * 3:
+            rank.launches(*call, state=view.DONE, at=line, ago=200)
+        queued = step * 3
+        if number == 5 and fault == "NCCL deadlock":
+            queued[:2] = queued[1::-1]
+        has_begun = number != 5 or fault != "NCCL stuck GPU"
+        for place, call in enumerate([] if number == 5 and fault == "NCCL stall" else queued):
+            rank.launches(*call, has_begun=has_begun and not place, at=line)
+        ranks.append(rank if number == 5 else rank.synchronizes())
+    return ranks
+
+
 def diagnose(size, fault):
-    ranks = simulated(size, fault)
+    ranks = (simulated_on_gpus if fault.startswith("NCCL") else simulated)(size, fault)
     began = time.perf_counter()
     finding = verdicts(ranks)[0].finding
     seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     lines = render(finding).splitlines()
     print(
-        f"{size:>6} ranks, {finding.code:<19} {seconds:.2f} s, {peak:.0f} MB with the records, "
-        f"{len(lines)} lines, blames {finding.culprit_ranks[:8]}",
+        f"{size:>6} ranks, {fault:<14} {finding.code:<19} {seconds:.2f} s, "
+        f"{peak:.0f} MB with the records, {len(lines)} lines, blames {finding.culprit_ranks[:8]}",
         flush=True,
     )
 
@@ -118,7 +142,8 @@ def store_load():
 
 
 if __name__ == "__main__":
-    for fault in ("mismatch", "deadlock", "stall"):
+    on_gpus = [f"NCCL {fault}" for fault in ("deadlock", "stall", "stuck GPU", "cut link")]
+    for fault in ("mismatch", "deadlock", "stall", *on_gpus):
         for size in (1024, 4096, 16384):
             process = multiprocessing.Process(target=diagnose, args=(size, fault))
             process.start()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import gc
 import itertools
 from typing import Callable, Iterable, Iterator, NamedTuple
 
@@ -213,6 +214,18 @@ def _is_waited_for(waits: Waits, verdict: Verdict) -> bool:
     return is_setting_up or any(call.state in (view.BLOCKED, view.QUEUED) for call in calls)
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Pause the garbage collector, which would walk a large job's records again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def diagnose(job: Job, on_fault: OnFault | None = None) -> list[Verdict]:
     """Return at most one error, first, and then the warnings.
 
@@ -220,7 +233,8 @@ def diagnose(job: Job, on_fault: OnFault | None = None) -> list[Verdict]:
     """
     if not job.by_rank:
         return []
-    found = _Diagnosis(job, on_fault).run()
+    with _without_collection():
+        found = _Diagnosis(job, on_fault).run()
     for verdict in found:
         hosts.name_hosts(job, verdict.finding)
     if job.settings.strict and not any(verdict.is_error for verdict in found):

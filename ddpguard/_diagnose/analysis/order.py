@@ -69,6 +69,7 @@ class Order:
 
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
+        self._communicators: dict[str, list[Call]] = {"": []}
 
     @functools.cached_property
     def _ended(self) -> dict[str, int]:
@@ -79,14 +80,14 @@ class Order:
     def _unfinished(self) -> dict[int, Call]:
         """Return them by index. The end of a call that nothing awaits shows by a later one's."""
         calls = self.rank.calls
-        ended = {c.channel.communicator: unit(c) for c in calls if c.state == view.DONE}
-        ended[""] = 0
+        ended = {c.channel.communicator: c for c in calls if c.state == view.DONE}
+        ended_at = {name: unit(call) for name, call in ended.items() if name}
         return {
             call.index: call
             for call in calls
-            if call.channel.queued
-            and call.state in UNFINISHED
-            and unit(call) >= ended.get(call.channel.communicator, 0)
+            if call.state in UNFINISHED
+            and call.channel.queued
+            and unit(call) >= ended_at.get(call.channel.communicator, 0)
         }
 
     @functools.cached_property
@@ -94,14 +95,6 @@ class Order:
         awaited = [call for call in self._unfinished.values() if call.state == view.QUEUED]
         awaited.sort(key=lambda call: call.awaited_after)
         return {k: calls[:_OLDEST] for k, calls in grouped(awaited, lambda c: c.stream).items()}
-
-    @functools.cached_property
-    def _communicators(self) -> dict[str, list[Call]]:
-        known = (call for call in self._unfinished.values() if call.channel.communicator)
-        return {
-            name: [c for n, c in enumerate(calls) if n < _OLDEST or c.state != view.QUEUED]
-            for name, calls in grouped(known, lambda call: call.channel.communicator).items()
-        }
 
     @functools.cached_property
     def _batches(self) -> dict[int, list[Call]]:
@@ -124,10 +117,15 @@ class Order:
 
     def batch_of(self, call: Call) -> list[Call]:
         """Return the calls that begin and end together with this one, itself included."""
-        return self._batches.get(unit(call), [call])
+        is_batched = call.gpu is not None and call.gpu.batch
+        return self._batches.get(unit(call), [call]) if is_batched else [call]
 
     def on_communicator(self, name: str) -> list[Call]:
-        return self._communicators.get(name, [])
+        if name not in self._communicators:
+            calls = [c for c in self._unfinished.values() if c.channel.communicator == name]
+            later = [call for call in calls[_OLDEST:] if call.state != view.QUEUED]
+            self._communicators[name] = calls[:_OLDEST] + later
+        return self._communicators[name]
 
     def ahead_on_communicator(self, call: Call) -> list[Call]:
         calls, own = self.on_communicator(call.channel.communicator), unit(call)

@@ -47,9 +47,8 @@ def waited_calls(rank: Rank) -> list[Call]:
     queued = [call for call in rank.calls if call.state == view.QUEUED]
     first_awaited: dict[int, int] = {}
     for call in queued:
-        first_awaited[call.stream] = min(
-            call.awaited_after, first_awaited.get(call.stream, 1 << 62)
-        )
+        if call.awaited_after < first_awaited.get(call.stream, 1 << 62):
+            first_awaited[call.stream] = call.awaited_after
     heads = [call for call in queued if call.index <= first_awaited[call.stream]]
     unawaited = [call for call in rank.calls if call.state in (view.OPEN, view.EXPECTED)]
     if unawaited:
@@ -89,6 +88,7 @@ class Waits:
             self._waited[number] += [call for call in rank.calls if call.state == view.FAILED][:1]
         self._reached = {n: _reached(rank, self._waited[n]) for n, rank in job.by_rank.items()}
         self._collectives: dict[tuple[object, ...], Collective] = {}
+        self._of_rank: dict[int, list[Wait]] = {}
 
     def of(self, rank: Rank, call: Call) -> Wait:
         return Wait(rank, call, self.collective(rank, call))
@@ -103,7 +103,10 @@ class Waits:
 
     def of_all_kinds(self, rank: Rank) -> list[Wait]:
         """Return the rank's waits, also for calls that nothing has awaited and may have ended."""
-        return [self.of(rank, call) for call in self._waited[rank.rank]]
+        number = rank.rank
+        if number not in self._of_rank:
+            self._of_rank[number] = [self.of(rank, call) for call in self._waited[number]]
+        return self._of_rank[number]
 
     @functools.cached_property
     def by_rank(self) -> dict[int, list[Wait]]:
