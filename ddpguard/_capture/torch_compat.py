@@ -36,8 +36,8 @@ class GroupInfo(NamedTuple):
     name: str
     ranks: list[int]  # global ranks
     backend: str
-    is_nccl: bool  # ProcessGroupNCCL runs its calls on a GPU, and not a variant of it
-    bound_device: Any  # its `device_id`
+    is_nccl: bool = False  # ProcessGroupNCCL runs its calls on a GPU, and not a variant of it
+    bound_device: Any = None  # its `device_id`
 
 
 def torch() -> Any:
@@ -395,6 +395,15 @@ def cuda_stream_functions() -> tuple[Callable[[int], int], Callable[[], bool], C
         core._cuda_isCurrentStreamCapturing,
         core._CudaEventBase.record,
     )
+
+
+def raw_stream(args: Any, kwargs: Any) -> int:
+    """Return the CUDA stream that torch's native `setStream` was given. It creates none."""
+    names = ("stream_id", "device_index", "device_type")
+    if len(args) == 1 and isinstance(args[0], int):  # torch 1 packs them into one number
+        return int(torch().cuda.Stream(_cdata=args[0]).cuda_stream)
+    values = [getattr(args[0], name) for name in names] if len(args) == 1 else args
+    return int(torch().cuda.Stream(**dict(zip(names, values)), **kwargs).cuda_stream)
 
 
 def select_cuda_device(index: int) -> None:
