@@ -30,10 +30,6 @@ def test_a_mismatch_on_nccl(jobs):
     jobs.run(HERE / "call_on_one_rank.py").verdict("collective-mismatch", [0])
 
 
-def test_a_deadlock_on_nccl(jobs):
-    jobs.run(HERE / "opposite_orders.py").verdict("deadlock", [0, 1])
-
-
 def test_the_absent_rank_is_named_before_the_watchdog_aborts(jobs):
     job = jobs.run(HERE / "absent_rank.py", env={"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 100})
     job.verdict("rank-stalled", [1])

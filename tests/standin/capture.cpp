@@ -1,6 +1,6 @@
 // Just enough of stream capture for torch.cuda.CUDAGraph, one capture at a time. Captured work runs
 // at once, and a replay does nothing. With STANDIN_STRICT_CAPTURE=1, a query of an event from any
-// thread spoils the capture, as on ROCm before 7.2.1.
+// Python thread spoils the capture, as on ROCm before 7.2.1.
 #include <atomic>
 #include <cstdlib>
 

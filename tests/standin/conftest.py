@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 from support import standin
 
@@ -13,3 +15,16 @@ def gpus(tmp_path_factory):
         return {**host, "CUDA_VISIBLE_DEVICES": None, **env}
 
     return environment
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("standin", marks=pytest.mark.standin),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
+)
+def two_ranks(request):
+    """Give the environment of a job of two ranks: on two stand-in GPUs, or sharing a real one."""
+    if request.param == "gpu":
+        return dict
+    return functools.partial(request.getfixturevalue("gpus"), 2)

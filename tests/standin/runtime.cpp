@@ -45,6 +45,7 @@ auto &blocks = *new std::map<char *, Block>;
 using Locked = std::unique_lock<std::mutex>;
 
 std::atomic<double> query_seconds;
+std::atomic<int> queries_held;
 
 int device() { return standin_use_device(); }
 
@@ -201,10 +202,15 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
     return cudaEventRecord(event, stream);
 }
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-    if (query_seconds && python_started_this_thread())
+    if (query_seconds && python_started_this_thread()) {
+        queries_held++;
         std::this_thread::sleep_for(std::chrono::duration<double>(query_seconds.load()));
+        queries_held--;
+    }
     if (auto error = standin_sticky_error()) return error;
-    if (query_spoils_capture()) return cudaErrorStreamCaptureUnsupported;
+    // On ROCm, NCCL's watchdog skips its queries during a capture. In this build it does not.
+    bool is_torchs_own = gettid() != getpid() && !python_started_this_thread();
+    if (!is_torchs_own && query_spoils_capture()) return cudaErrorStreamCaptureUnsupported;
     auto latest = std::atomic_load(&event->mark);
     return !latest || latest->done ? cudaSuccess : cudaErrorNotReady;
 }
@@ -226,6 +232,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 // For jobs, through ctypes: makes each query of an event take that long. The main thread and
 // torch's own threads, such as NCCL's watchdog, are spared.
 extern "C" void standin_hold_queries(double seconds) { query_seconds = seconds; }
+extern "C" int standin_queries_held() { return queries_held; }
 
 // For jobs, through ctypes: a kernel that keeps `stream` busy.
 extern "C" void standin_kernel(cudaStream_t stream, double seconds) {

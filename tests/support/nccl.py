@@ -3,14 +3,16 @@
 import ctypes
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
 
-from support.prelude import start
+from support.prelude import say, start
 
 ON_STANDIN = "STANDIN_GPUS" in os.environ
 CYCLES_PER_SECOND = 2e9  # of a real GPU, roughly
+LARGE = 1 << (17 if ON_STANDIN else 24)  # elements: more than NCCL can leave in its buffers
 
 
 def own_gpu():
@@ -24,7 +26,7 @@ def on_gpu(value=1.0, count=1):
     return torch.full((count,), float(value), device=own_gpu())
 
 
-def start_nccl(eager=False, set_device=True, warm=True, **arguments):
+def start_nccl(eager=False, set_device=True, warm=True, backend="nccl", **arguments):
     """Set up NCCL, and return the rank.
 
     With `eager`, the communicator is made at once, and groups by splitting it. With `warm`, a
@@ -39,7 +41,7 @@ def start_nccl(eager=False, set_device=True, warm=True, **arguments):
         torch.cuda.set_device(own_gpu())
     if eager:
         arguments["device_id"] = own_gpu()
-    rank = start("nccl", **arguments)
+    rank = start(backend, **arguments)
     if warm:
         dist.all_reduce(on_gpu())
     return rank
@@ -52,6 +54,45 @@ def busy_gpu(seconds):
         ctypes.CDLL(None).standin_kernel(stream, ctypes.c_double(seconds))
     else:
         torch.cuda._sleep(int(seconds * CYCLES_PER_SECOND))
+
+
+def late_host():
+    time.sleep(2)
+
+
+def late_gpu():
+    busy_gpu(2)
+
+
+def warm_groups(count):
+    """Make groups of all ranks, and use each once, so that no later call blocks the host."""
+    groups = [dist.new_group() for _ in range(count)]
+    busy_gpu(0)  # loading a kernel may wait for a real GPU to be idle
+    for group in groups:
+        dist.all_reduce(on_gpu(), group=group)
+        torch.cuda.synchronize()
+    return groups
+
+
+def connect_pair(group=None):
+    """Send a message each way between ranks 0 and 1, so that no later one blocks the host."""
+    rank = dist.get_rank()
+    for call in (dist.recv, dist.send) if rank else (dist.send, dist.recv):
+        call(on_gpu(), 1 - rank, group)
+    torch.cuda.synchronize()
+
+
+def batch(*messages, group=None):
+    """Queue messages, each given as a function, a tensor and a peer, as one batch."""
+    for work in dist.batch_isend_irecv([dist.P2POp(*message, group) for message in messages]):
+        work.wait()
+
+
+def finish():
+    """End a correct program, and say that this rank has come through."""
+    torch.cuda.synchronize()
+    dist.destroy_process_group()
+    say("RESULT finished")
 
 
 def fail_gpu():
@@ -67,6 +108,11 @@ def cut_link():
 def hold_queries(seconds):
     """Make each query of a stand-in event take that long in threads that Python started."""
     ctypes.CDLL(None).standin_hold_queries(ctypes.c_double(seconds))
+
+
+def is_a_query_held():
+    """Return whether one is under way. It keeps the GIL, so no query that has it can be seen."""
+    return bool(ctypes.PyDLL(None).standin_queries_held())
 
 
 def gpus_with_context():
