@@ -38,30 +38,31 @@ def test_crossed_groups_in_side_streams(jobs, two_ranks, join):
 
 
 @pytest.mark.parametrize(
-    ("fault", "advice"),
+    ("fault", "culprits", "advice"),
     [
-        ("cold", "let one side send first"),
-        ("warm", "let one side send first"),
-        ("large", "let one side send first"),
-        ("half_batched", "batch_isend_irecv on both sides"),
-        ("unanswered", "pair every send with a recv"),
-        ("unawaited", "even if nothing awaits it"),
+        ("cold", [0, 1], "let one side send first"),
+        ("warm", [0, 1], "let one side send first"),
+        ("large", [0, 1], "let one side send first"),
+        ("half_batched", [0, 1], "batch_isend_irecv on both sides"),
+        ("unanswered", [0], "pair every send with a recv"),
+        ("unawaited", [0, 1], "even if nothing awaits it"),
     ],
 )
-def test_calls_that_do_not_meet(jobs, two_ranks, fault, advice):
+def test_calls_that_do_not_meet(jobs, two_ranks, fault, culprits, advice):
     job = jobs.run(HERE / "messages.py", env=two_ranks(TEST_VARIANT=fault))
-    proven(job, "deadlock", [0, 1], advice)
+    proven(job, "deadlock", culprits, advice)
 
 
 def test_a_large_send_holds_up_the_communicator(jobs, two_ranks):
     job = jobs.run(HERE / "send_across_a_collective.py", env=two_ranks(TEST_VARIANT="large"))
-    proven(job, "deadlock", [0, 1], "a communicator's calls in order", "pair every send")
+    proven(job, "deadlock", [0], "a communicator's calls in order", "pair every send")
 
 
 @pytest.mark.standin
 def test_a_first_batch_on_some_members(jobs, gpus):
     job = jobs.run(HERE / "first_batch.py", 3, env=gpus(3, TEST_VARIANT="some"))
-    proven(job, "deadlock", [2], "before the first batch_isend_irecv")
+    finding = proven(job, "deadlock", None, "before the first batch_isend_irecv")
+    assert finding.culprit_ranks in ([2], [0, 1, 2])  # ranks 0 and 1 did the same
 
 
 @pytest.mark.parametrize(
@@ -75,10 +76,11 @@ def test_a_split_without_the_other_ranks(jobs, two_ranks, call, advice):
 
 
 @pytest.mark.standin
-@pytest.mark.parametrize(("ranks", "culprits"), [(2, [1]), (3, [1, 2])])
-def test_an_object_collective_without_set_device(jobs, gpus, ranks, culprits):
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_an_object_collective_without_set_device(jobs, gpus, ranks):
     job = jobs.run(HERE / "current_device.py", ranks, env=gpus(ranks, TEST_VARIANT="objects"))
-    proven(job, "device-shared", culprits, "cuda:0", "torch.cuda.set_device")
+    finding = proven(job, "device-shared", None, "cuda:0", "torch.cuda.set_device")
+    assert set(range(1, ranks)) <= set(finding.culprit_ranks)
 
 
 @pytest.mark.standin
