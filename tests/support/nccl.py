@@ -47,6 +47,17 @@ def start_nccl(eager=False, set_device=True, warm=True, backend="nccl", **argume
     return rank
 
 
+def start_untimed():
+    """Set up NCCL and finish its first call, for however long, in a job with short limits."""
+    import ddpguard
+
+    with ddpguard.section("set-up", timeout=120):
+        rank = start_nccl()
+        busy_gpu(0)
+        dist.barrier()
+    return rank
+
+
 def busy_gpu(seconds):
     """Queue a kernel of that length on the current stream."""
     if ON_STANDIN:

@@ -1,6 +1,7 @@
 """Gives up on a call that hangs, or whose peer has died, aborts its group, and goes on."""
 
 import os
+import signal
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -8,12 +9,13 @@ from support.nccl import finish, late_host, on_gpu, start_nccl, warm_groups
 from support.prelude import variant
 from torch.distributed.distributed_c10d import _abort_process_group
 
-os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # as torch asks of scripts that abort
+# Then there is no watchdog, which would race with the script to handle the timeout.
+os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
 rank = start_nccl()
 groups = warm_groups(2)
 alone = dist.new_group([0])
 if variant() == "death" and rank == 1:
-    os._exit(0)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 work = dist.all_reduce(on_gpu(), group=groups[rank], async_op=True)
 try:

@@ -3,9 +3,9 @@
 import time
 
 import torch.distributed as dist
-from support.nccl import on_gpu, start_nccl
+from support.nccl import on_gpu, start_untimed
 
-rank = start_nccl()
+rank = start_untimed()
 
 
 def log_gradient(gradient):
@@ -14,6 +14,7 @@ def log_gradient(gradient):
 
 
 weight = on_gpu(count=4).requires_grad_()
+weight.sum().backward()  # a real GPU loads its kernels
 weight.register_hook(log_gradient)
 weight.sum().backward()
 dist.all_reduce(weight.grad)

@@ -1,11 +1,10 @@
 """Every GPU is busy for long with calls queued behind, so no rank waits for another."""
 
 import torch.distributed as dist
-from support.nccl import busy_gpu, finish, on_gpu, start_nccl
+from support.nccl import busy_gpu, finish, on_gpu, start_untimed
 
-start_nccl()
+start_untimed()
 total = on_gpu()
-dist.barrier()
 busy_gpu(5)
 for _ in range(3):
     dist.all_reduce(total)

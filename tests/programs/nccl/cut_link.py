@@ -1,11 +1,10 @@
 """Rank 1 loses its link after some calls have worked."""
 
 import torch.distributed as dist
-from support.nccl import cut_link, on_gpu, start_nccl
+from support.nccl import cut_link, on_gpu, start_untimed
 
-rank = start_nccl()
+rank = start_untimed()
 total = on_gpu()
-dist.barrier()
 if rank == 1:
     cut_link()
 dist.all_reduce(total)  # here

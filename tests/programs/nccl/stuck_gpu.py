@@ -2,10 +2,10 @@
 
 import torch
 import torch.distributed as dist
-from support.nccl import busy_gpu, on_gpu, start_nccl
+from support.nccl import busy_gpu, on_gpu, start_untimed
 from support.prelude import variant
 
-rank = start_nccl()
+rank = start_untimed()
 total = on_gpu()
 
 
@@ -14,8 +14,6 @@ def stick(when):
         busy_gpu(999)
 
 
-dist.broadcast(total, 0)
-torch.cuda.synchronize()
 work = dist.all_reduce(total, op=dist.ReduceOp.MAX, async_op=True)
 stick("before-wait")
 work.wait()
