@@ -59,4 +59,6 @@ def test_a_script_that_aborts_a_hang(jobs, two_ranks):
 
 def test_a_script_that_outlives_a_peer(jobs, two_ranks):
     job = jobs.run(HERE / "aborts.py", env=two_ranks(TEST_VARIANT="death"))
-    assert job.assert_recovered("rank-died").results == ["finished"]
+    assert job.results == ["finished"] and "error[" not in job.output
+    findings = [(each.severity, each.code, each.culprit_ranks) for each in job.report().findings]
+    assert findings == [("warning", "rank-died", [1])]
