@@ -9,7 +9,7 @@ pytestmark = pytest.mark.standin
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [("broken", "illegal memory access"), ("elsewhere", "cuda:2")]
+    ("fault", "message"), [("broken", "illegal memory access"), ("elsewhere", "not on device")]
 )
 def test_a_call_that_fails_by_the_ranks_own_fault(jobs, gpus, fault, message):
     job = jobs.run(HERE / "own_fault.py", env=gpus(3, TEST_VARIANT=fault))
