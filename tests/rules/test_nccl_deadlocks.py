@@ -213,7 +213,7 @@ def test_all_ranks_may_move_to_another_gpu():
 def test_a_split_needs_all_of_the_parent(api, fix):
     ranks, at = gpu_world(3), dataclasses.replace(site(3), api=api)
     for rank in ranks[:2]:
-        rank.waits(NEW_GROUP, on=splits(range(3)), at=at)
+        rank.waits(view.Signature(api), on=splits(range(3)), at=at)
     assert early(ranks) == []
     ranks[2].launches().synchronizes()
     assert early(ranks) == [("error", "group-mismatch", [2])]

@@ -154,9 +154,11 @@ def test_a_first_call_gets_advice_on_the_set_up():
     assert "NCCL_SOCKET_IFNAME" in told(ranks) and "GPU has reached" not in told(ranks)
 
 
-@pytest.mark.parametrize(("eager", "fix"), [(False, "`device_id=`"), (True, "NCCL_DEBUG=INFO")])
-def test_a_host_that_is_held_inside_nccl_is_named(eager, fix):
-    first, second = (Rank(n, 2, communicator([0, 1], eager=eager)) for n in range(2))
+@pytest.mark.parametrize(("guessed", "fix"), [(True, "`device_id=`"), (False, "NCCL_DEBUG=INFO")])
+def test_a_host_that_is_held_inside_nccl_is_named(guessed, fix):
+    first, second = (Rank(n, 2, communicator([0, 1], eager=False)) for n in range(2))
+    for rank in (first, second) if guessed else ():
+        rank.call(BARRIER, ago=200)
     assert found([first.launches(), second.launches(state=BLOCKED)]) == HOST_1
     assert "still handing the call to NCCL" in told([first, second])
     assert fix in told([first, second])

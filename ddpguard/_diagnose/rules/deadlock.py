@@ -15,6 +15,8 @@ from ddpguard._model.finding import Finding
 from ddpguard._model.majority import has_majority, sides_of
 from ddpguard._model.ranks import name_ranks
 
+_CREATING = (view.NEW_GROUP, view.SPLIT_GROUP)
+
 
 def verdicts(waits: Waits) -> Iterator[Verdict]:
     found = cycles.find(waits)
@@ -60,6 +62,8 @@ def suspicion(waits: Waits) -> Finding | None:
 def _meeting(wait: Wait) -> object:
     """Return what the waits in one collective share, the root's too. A message's has its own."""
     channel = wait.call.channel
+    if wait.call.gpu and wait.call.gpu.is_in_open_batch:  # all wait for its communicator
+        return channel.communicator
     return (channel.key, wait.call.position) if channel.target is None else wait.collective
 
 
@@ -87,7 +91,7 @@ def _explain(waits: Waits, found: Deadlock) -> Finding | None:
     if behind:
         links.append(f"{name_ranks(behind)} {wording.verb(behind, 'waits', 'wait')} behind them")
     locations = wording.locate_calls(everyone) + wording.locate_gpu_waits(w.rank for w in involved)
-    creating = [wait for wait in involved if wait.call.signature.op == view.NEW_GROUP]
+    creating = [wait for wait in involved if wait.call.signature.op in _CREATING]
     if creating:
         summary, fix = groups.left_out(creating)
         return new_finding("group-mismatch", summary, culprits, locations, links, fix)

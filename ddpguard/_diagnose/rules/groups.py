@@ -110,9 +110,9 @@ def _fix(rank: Rank) -> str:
 def left_out(creating: list[Wait]) -> tuple[str, str]:
     """Return the summary and the fix for ranks that wait for others to create a group."""
     first, makers = creating[0], name_ranks(wait.rank.rank for wait in creating)
-    name = "split_group" if first.call.site.api == "split_group" else "new_group"
+    name = first.call.signature.op
     summary = f"{makers} called `{name}`, and {name_ranks(first.collective.absent)} did not"
-    if name == "split_group":
+    if name == view.SPLIT_GROUP:
         return summary, "call split_group on every rank of the parent group"
     return summary, _fix(first.rank)
 

@@ -284,16 +284,13 @@ def _inside_backend(waiters: list[Wait], seconds: float) -> Finding | None:
         return None
     numbers = wording.numbers(wait.rank for wait in issuing or blind)
     name, is_or_are = name_ranks(numbers), wording.verb(numbers, "is", "are")
-    if issuing and (issuing[0].call.channel.eager or issuing[0].call.position > 1):
+    if issuing and not _began_with_a_guess(issuing[0]):
         what, note = f"{name} {is_or_are} still handing the call to NCCL", ""
         fix = "read its stack; NCCL_DEBUG=INFO shows what NCCL is doing there"
     elif issuing:
         what = f"{name} {is_or_are} still handing the call to NCCL"
-        note = "NCCL may be building a communicator there that the other ranks already have"
-        fix = (
-            "use one GPU for all of a rank's calls, and name it with `device_id=` in "
-            "init_process_group, or else an early barrier may run on another"
-        )
+        note = "the group's first call was a barrier, for which torch had to guess a GPU"
+        fix = "name each rank's GPU with `device_id=` in init_process_group"
     else:
         what = f"the GPU of {name} has not been seen to reach the call"
         note = f"{name} {is_or_are} in native code that holds the GIL or the CUDA driver"
@@ -305,6 +302,12 @@ def _inside_backend(waiters: list[Wait], seconds: float) -> Finding | None:
     ]
     summary, locations = f"{what}; {_waiting(begun, seconds)}", _wait_locations(waiters)
     return new_finding("rank-stalled", summary, numbers, locations, [note], fix, stacks, False)
+
+
+def _began_with_a_guess(wait: Wait) -> bool:
+    """Return whether only barriers on an unknown GPU came before the call, on its channel."""
+    earlier = [c for c in wait.rank.calls if c.channel.key == wait.call.channel.key][:-1]
+    return bool(earlier) and all(c.signature.op == "barrier" and not c.gpu for c in earlier)
 
 
 def _transport(waiters: list[Wait], seconds: float) -> Finding:
