@@ -65,3 +65,18 @@ def test_a_shortened_timeout_blames_the_late_rank(jobs, two_ranks):
     job = jobs.run(HERE / "shortened_timeout.py", env=env)
     job.verdict("rank-stalled", [1], "rank 0, which only waited")
     assert "Watchdog caught" in job.output
+
+
+@pytest.mark.standin
+def test_any_accelerator_is_followed(jobs, gpus):
+    program = HERE / "other_accelerator.py"
+    stalled_gpu(jobs.run(program, flags=SOON, env=gpus(2, TEST_VARIANT="stuck")))
+    jobs.run(program, env=gpus(2, TEST_VARIANT="slow")).assert_healthy()
+
+
+@pytest.mark.standin
+def test_a_barrier_on_a_wrongly_guessed_gpu_gets_advice_that_mends_it(jobs, gpus):
+    program = HERE / "guessed_barrier.py"
+    job = jobs.run(program, flags=["--timeout=5"], env=gpus(4, TEST_VARIANT="wrong"))
+    job.verdict("rank-stalled", [1], "guess", "device_id=")
+    jobs.run(program, env=gpus(4, TEST_VARIANT="told")).assert_healthy()
