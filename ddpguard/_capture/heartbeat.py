@@ -38,6 +38,7 @@ class Heartbeat:
         self._stopping.acquire()
         self._beating = threading.RLock()
         self._awake_since = self._beat_at = self._stacks_at = self._moved_at = time.monotonic()
+        self._looked_at = self._beat_at
         self._calls, self._period = 0, _PERIOD
         self._abandoned: set[int] = set()
         self._other_threads = True
@@ -52,6 +53,7 @@ class Heartbeat:
 
     def refresh(self, at_once: bool) -> None:
         """Write what is known of queued calls and of training. Any thread may call it."""
+        self._looked_at = time.monotonic()
         self._poll_calls()
         self._training.publish(self._recorder, at_once)
         if at_once:
@@ -131,9 +133,10 @@ class Heartbeat:
             if now - self._beat_at > layout.SUSPENDED_AFTER:
                 self._awake_since = now
             self._beat_at = now
+            looked_at = self._looked_at  # a query may block, and what it saw is only this fresh
             packed = layout.HEARTBEAT.pack(
-                now,
-                time.time(),
+                looked_at,
+                time.time() - (now - looked_at),
                 self._awake_since,
                 max(self._queues.progress_at, self._streams.progress_at),
                 self._task.native_id if signals.can_dump() else 0,

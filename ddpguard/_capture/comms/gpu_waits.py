@@ -45,6 +45,8 @@ class GpuWaits:
         devices.update(each.device for each in recorder.streams.all())
         if len(devices) != 1:  # it could be waiting for another GPU
             return None
+        if recorder.streams.by_place and recorder.streams.gpu.kind != "cuda":
+            return None  # its threads' choices of stream are not seen
         calls, frames, main = recorder.count, sys._current_frames(), threading.main_thread().ident
         working = [thread for thread in frames if thread in recorder.autograd_threads]
         thread = (

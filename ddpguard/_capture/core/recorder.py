@@ -186,8 +186,8 @@ class Recorder:
             return self._cursors[channel.key]
 
     def close(self) -> None:
-        # These refer back to this object, and so would keep the ring mapped.
-        self.latest, self.streams.report = None, lambda _: None
+        self.latest = None  # it refers back to this object, and so would keep the ring mapped
+        self.streams.close()
         self.writer.close()
 
     def set_timeout(self, cursor: ChannelCursor, timeout: float | None) -> None:

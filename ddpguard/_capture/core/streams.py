@@ -127,3 +127,7 @@ class Streams:
         for stream in self.all():
             if stream.is_pending:
                 stream.poll()
+
+    def close(self) -> None:
+        """Free the events now. Left to the garbage collector, they could end in a forked child."""
+        self.by_place, self.report = {}, lambda _: None
