@@ -34,6 +34,7 @@ class Patch(NamedTuple):
     wrap: Wrap
     optional: bool = False  # not every release of torch has it
     everywhere: bool = False  # scripts import it by name
+    inherited: bool = False  # from a native class
 
 
 _C10D = torch_compat.C10D
@@ -121,6 +122,10 @@ GPU_PATCHES = (
     Patch("torch.cuda:Stream", "synchronize", gpu_waits.wrap_stream_synchronize),
     Patch("torch._C", "_cuda_setStream", gpu_waits.wrap_set_stream, optional=True),
     Patch("torch._C", "_accelerator_setStream", gpu_waits.wrap_set_stream, optional=True),
+    *(
+        Patch("torch.cuda:Stream", name, after(gpu_waits.after_stream_block), True, inherited=True)
+        for name in ("__enter__", "__exit__")
+    ),
     Patch("torch.cuda:Event", "record", stream_events.wrap_record),
     Patch("torch.cuda:Event", "wait", stream_events.wrap_wait),
     Patch("torch.cuda:CUDAGraph", "capture_begin", accelerator.wrap_capture_begin),
@@ -134,7 +139,9 @@ def apply(entry: Patch, module: object) -> None:
     """Apply a patch, or have the report say that its target is missing."""
     kind = entry.owner.partition(":")[2]
     owner = getattr(module, kind, None) if kind else module
-    is_applied = owner is not None and patch(owner, entry.name, entry.wrap, entry.everywhere)
+    is_applied = owner is not None and patch(
+        owner, entry.name, entry.wrap, entry.everywhere, entry.inherited
+    )
     if not is_applied and not entry.optional:
         target = f"{entry.owner.replace(':', '.')}.{entry.name}"
         guard.note_unchecked(f"{target} is missing, so what it does is not recorded")

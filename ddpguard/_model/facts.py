@@ -11,6 +11,8 @@ from ddpguard._model.settings import Settings
 
 AUTOGRAD_THREAD = "autograd's device thread"  # the `Thread` that stands for the main one
 
+UNKNOWN_STREAM = -1
+
 # Status.phase
 STARTING = "starting"  # has not asked for a group
 SETUP = "setup"  # inside init_process_group, or failed there
@@ -275,7 +277,7 @@ class GpuWait:
 
     how: str  # the function that waits, such as "synchronize" or "item"
     device: int
-    stream: int  # 0: all streams of the device, also the backend's own
+    stream: int  # or UNKNOWN_STREAM; 0 for all of the device's, also the backend's own
     calls: int  # that the rank had made by then
     after: int = 0  # the index of a call that an event of the script's puts ahead in that stream
     seconds: float = 0.0  # as of `Stacks.at`

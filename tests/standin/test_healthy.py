@@ -62,3 +62,7 @@ def test_a_script_that_outlives_a_peer(jobs, two_ranks):
     assert job.results == ["finished"] and "error[" not in job.output
     findings = [(each.severity, each.code, each.culprit_ranks) for each in job.report().findings]
     assert findings == [("warning", "rank-died", [1])]
+
+
+def test_a_copy_in_a_stream_that_is_entered_unseen(jobs, two_ranks):
+    assert_finished(jobs.run(HERE / "generic_stream.py", env=two_ranks()))

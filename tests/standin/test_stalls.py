@@ -80,3 +80,13 @@ def test_a_barrier_on_a_wrongly_guessed_gpu_gets_advice_that_mends_it(jobs, gpus
     job = jobs.run(program, flags=["--timeout=5"], env=gpus(4, TEST_VARIANT="wrong"))
     job.verdict("rank-stalled", [1], "guess", "device_id=")
     jobs.run(program, env=gpus(4, TEST_VARIANT="told")).assert_healthy()
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(
+    ("variant", "code", "culprits"),
+    [("future", "rank-stalled", [1]), ("gloo", "deadlock", [0, 1]), ("exit", "deadlock", [0, 1])],
+)
+def test_waits_that_no_event_shows(jobs, gpus, variant, code, culprits):
+    env = gpus(2, TEST_VARIANT=variant)
+    jobs.run(HERE / "unseen_waits.py", flags=["--timeout=5"], env=env).verdict(code, culprits)

@@ -55,17 +55,18 @@ def test_a_copy_is_known_by_the_function_that_is_being_called(source, names, is_
 
 
 @pytest.mark.parametrize(
-    ("opening", "is_doubtful"),
+    ("line", "is_hidden"),
     [
-        ("side", True),
-        ("self.side", True),
-        ("torch.Stream(device)", True),
-        ("torch.cuda.stream(side)", False),
-        ("torch.no_grad()", False),
+        ("side = torch.{}(device)", True),
+        ("from torch import Tensor, {}", True),
+        ("side = torch.cuda.{}()", False),
+        ("def enter(side: torch.{}): ...", False),
     ],
 )
-def test_a_with_block_that_may_change_the_stream_unseen_is_noticed(opening, is_doubtful):
-    assert copies._may_enter_stream(compile(f"with {opening}: pass", "", "exec")) == is_doubtful
+def test_a_script_that_makes_a_generic_stream_is_noticed(tmp_path, line, is_hidden):
+    file = tmp_path / "streams.py"
+    file.write_text(line.format("Stream"))
+    assert copies._makes_generic_stream(str(file)) == is_hidden
 
 
 @pytest.mark.skipif(threading.current_thread() is not threading.main_thread(), reason="not main")

@@ -6,18 +6,24 @@ see. So the heartbeat reads which native function the thread is in, and checks t
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dis
 import functools
 import re
+import sys
 import traceback
 from types import CodeType, FrameType
+
+from ddpguard._record import frames, sources
 
 _HELD_AFTER = 0.5  # on a tensor in host memory, none of these takes so long without the GIL
 _COPIES = ("item", "tolist", "cpu", "cuda", "float", "int", "bool")
 _TRUTH_TESTS = re.compile(r"(POP_)?JUMP_(\w+_)?IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT")
 _NAMES_A_DEVICE = re.compile(r"^(cuda|cpu|gpu)|(^|_)(device|rank)$", re.I)
-_WITH = ("SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL")
+_GENERIC_STREAM = re.compile(
+    r"\btorch\.Stream\(|accelerator\.current_stream\(|^\s*from torch import .*\bStream\b"
+)
 
 
 class _Progress:
@@ -58,7 +64,7 @@ class Copies:
             self._place, self._since = place, now
         codes = [each.f_code for each, _ in traceback.walk_stack(frame)]
         name = _copy_at(code, offset) or _object_collective(codes)
-        if not name or any(map(_may_enter_stream, codes)):
+        if not name:
             return None
         # A loop may be seen at one place every time. Only the main thread can be asked directly.
         since = max(self._since, _progress.none_since(now)) if is_main else self._since
@@ -97,13 +103,27 @@ def _copy_at(code: CodeType, offset: int) -> str:
     return name if name in _COPIES and not is_cast else ""
 
 
-@functools.lru_cache(maxsize=256)
-def _may_enter_stream(code: CodeType) -> bool:
-    """Return whether it may hold `with stream:`, which changes the stream where no hook sees it."""
-    every = list(dis.get_instructions(code))
-    return any(
-        not every[at - 1].opname.startswith("CALL")
-        or any(before.argval == "Stream" for before in every[max(0, at - 8) : at])
-        for at, each in enumerate(every)
-        if each.opname in _WITH
-    )
+def may_hide_its_stream(frame: FrameType) -> bool:
+    """Return whether the script may have entered a `torch.Stream`, which no hook can see.
+
+    It reads the files on the stack, and the script's own modules, once each.
+    """
+    files = {each.f_code.co_filename for each, _ in traceback.walk_stack(frame)}
+    for module in list(sys.modules.values()):
+        # Not getattr or vars: lazy modules answer those by importing.
+        with contextlib.suppress(AttributeError):
+            file = object.__getattribute__(module, "__dict__").get("__file__")
+            if isinstance(file, str) and file.endswith(".py") and _is_the_scripts(file):
+                files.add(file)
+    return any(map(_makes_generic_stream, files))
+
+
+@functools.lru_cache(maxsize=None)
+def _is_the_scripts(file: str) -> bool:
+    return frames.owner(file) == frames.USER
+
+
+@functools.lru_cache(maxsize=None)
+def _makes_generic_stream(file: str) -> bool:
+    is_ours = frames.owner(file) == frames.OWN
+    return not is_ours and any(map(_GENERIC_STREAM.search, sources.lines_of(file)))

@@ -10,7 +10,7 @@ from threading import get_ident
 from typing import Any, Callable
 
 from ddpguard._capture import torch_compat
-from ddpguard._capture.comms.copies import Copies
+from ddpguard._capture.comms.copies import Copies, may_hide_its_stream
 from ddpguard._capture.core.failsafe import Check
 from ddpguard._capture.core.patching import Args, Function, Kwargs, Wrap
 from ddpguard._capture.core.recorder import Recorder
@@ -59,7 +59,18 @@ class GpuWaits:
             return None
         device, chosen = devices.pop(), _chosen_streams.get(thread)
         stream = number_of(torch_compat.raw_stream(*chosen) if chosen else 0, device)
+        # Autograd itself gives its thread the stream in which the forward pass ran.
+        is_unknown = thread != main and bool(_chosen_streams)
+        is_held = any(each.is_pending for each in recorder.streams.all())  # or it does not matter
+        if is_unknown or not is_held or may_hide_its_stream(frames[thread]):
+            stream = facts.UNKNOWN_STREAM
         return facts.GpuWait(found[0], device, stream, calls), found[1]
+
+
+@_WAITS
+def after_stream_block(*_: object) -> None:
+    """Note the stream that `with stream:` has chosen or put back."""
+    _chosen_streams[get_ident()] = (torch_compat.torch().cuda.current_stream(),), {}
 
 
 def wrap_set_stream(original: Function) -> Function:
@@ -92,10 +103,10 @@ def _synchronizing(place: Callable[..., tuple[int, int]]) -> Wrap:
     """Return a wrapper. From the call's arguments, `place` gives the device and the stream."""
 
     def wrap(original: Function) -> Function:
-        def synchronize(*args: Any) -> Any:
-            waits = _begin(place, *args)
+        def synchronize(*args: Any, **kwargs: Any) -> Any:
+            waits = _begin(place, *args, *kwargs.values())
             try:
-                return original(*args)
+                return original(*args, **kwargs)
             finally:
                 if waits is not None:
                     waits.synchronizing = None

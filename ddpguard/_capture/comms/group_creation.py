@@ -96,6 +96,8 @@ def _after_creation(result: Any, arguments: Kwargs, threads_before: set[threadin
         return
     known, name = guard.attempt.part(groups.Groups), torch_compat.group_request(arguments)[0]
     known.names[group] = name if _is_of_this_job(arguments) else None
+    if arguments.get("device_id") is None:
+        known.lazy.add(group)
     if arguments.get("timeout"):
         known.asked_timeouts[group] = arguments["timeout"].total_seconds()
     process_group.patch_group_class(type(group))

@@ -39,6 +39,7 @@ class Groups:
         self.asked_timeouts: weakref.WeakKeyDictionary[ProcessGroup, float] = (
             weakref.WeakKeyDictionary()
         )
+        self.lazy: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()  # made without `device_id`
         self.has_unseen_batches = False
         self._derived: collections.Counter[tuple[int, ...]] = collections.Counter()
 
@@ -93,6 +94,8 @@ def state_of(recorder: Recorder | None, group: ProcessGroup | None) -> GroupStat
     if name is None:
         guard.note_unchecked("calls on a group that reaches outside this job are not recorded")
         return None
+    if group in known.lazy:  # a device that the script binds afterwards builds no communicator
+        described = described._replace(bound_device=None)
     state = GroupState(recorder, name, described, _note_gpu)
     if known.has_unseen_batches and state.is_nccl:
         state.mark_messages_incomplete()

@@ -35,12 +35,15 @@ def _replace(setter: Callable[[object], None], original: object, wrapper: object
     _applied.append((setter, original, wrapper))
 
 
-def patch(owner: object, name: str, wrap: Wrap, everywhere: bool = False) -> bool:
+def patch(
+    owner: object, name: str, wrap: Wrap, everywhere: bool = False, inherited: bool = False
+) -> bool:
     """Replace `owner.name` by `wrap(original)`, once. Return whether `owner` itself defines it.
 
     With `everywhere`, also replace the copies that `from ... import name` has made so far.
+    With `inherited`, also override what `owner` has from a class that cannot be changed.
     """
-    if name not in vars(owner):
+    if name not in vars(owner) and not (inherited and hasattr(owner, name)):
         return False
     original = getattr(owner, name)
     if getattr(original, _MARK, False):
@@ -52,7 +55,7 @@ def patch(owner: object, name: str, wrap: Wrap, everywhere: bool = False) -> boo
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)
     setattr(wrapper, _MARK, True)
     torch_compat.script_as(original, wrapper)
-    _replace(functools.partial(setattr, owner, name), vars(owner)[name], wrapper)
+    _replace(functools.partial(setattr, owner, name), vars(owner).get(name, original), wrapper)
     for module in list(sys.modules.values()) if everywhere else ():
         # Not getattr or vars: lazy modules answer those by importing.
         with contextlib.suppress(AttributeError):

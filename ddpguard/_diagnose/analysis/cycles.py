@@ -38,7 +38,10 @@ def _is_stable(rank: Rank, call: Call) -> bool:
     since = max(call.at, rank.awake_since, rank.progress_at if is_queued else 0.0)
     if call.state == view.BLOCKED:
         since = max(since, max(other.at for other in rank.calls))
-    return not call.flags & view.BOUNDED and rank.heartbeat - since >= STABLE_AFTER
+    # A rank that hangs as it exits has no heartbeat, but what its queued calls need still holds.
+    is_exiting = rank.status.exit is not None and call.gpu is not None and call.state == view.QUEUED
+    seen_at = rank.now if is_exiting and rank.process == view.RUNNING else rank.heartbeat
+    return not call.flags & view.BOUNDED and seen_at - since >= STABLE_AFTER
 
 
 class _Graph(steps.Graph):
@@ -180,6 +183,7 @@ class _Graph(steps.Graph):
 
     def _is_seen_running(self, rank: Rank, call: Call) -> bool:
         is_seen = order.is_seen_unfinished(call) and rank.process != view.GONE
+        is_seen = is_seen and rank.heartbeat - max(call.at, rank.progress_at) >= STABLE_AFTER
         return is_seen and self._is_at_work(rank, call)
 
     def _issued(self, rank: Rank, call: Call) -> Definition:

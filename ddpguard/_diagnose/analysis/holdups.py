@@ -87,8 +87,9 @@ class _Graph(steps.Graph):
 
     def _behind_streams(self, rank: Rank, index: int) -> Definition:
         """Define a point in a stream. Unseen events may put it behind any stream's earlier wait."""
-        awaited = self._waits.orders[rank.rank].awaited_before(index)
-        ahead = [call for call in awaited if call.gpu is None or call.gpu.holds_stream]
+        its = self._waits.orders[rank.rank]
+        ahead = [c for c in its.awaited_before(index) if c.gpu is None or c.gpu.holds_stream]
+        ahead += [call for call in its.futures() if call.index < index and order.has_begun(call)]
         return [self._end_of(rank, call) for call in ahead], False
 
     def _wait_reached(self, rank: Rank, call: Call) -> Definition:
@@ -146,6 +147,9 @@ class _Graph(steps.Graph):
                 after += self._behind_streams(rank, rank.total_calls + 1)[0]
             elif theirs is not None or call.gpu is not None:
                 after += self._dated(rank, theirs)
+                if theirs is not None and not call.channel.queued and theirs.state == view.BLOCKED:
+                    # gloo first copies a CUDA tensor, behind the work in its stream.
+                    after += self._behind_streams(rank, theirs.index)[0]
         return after, False
 
     def _dated(self, rank: Rank, call: Call | None) -> list[Step]:

@@ -135,6 +135,11 @@ class Order:
         """Return the calls that any stream was told to wait for before that call was made."""
         return [c for calls in self._streams.values() for c in calls if c.awaited_after < index]
 
+    def futures(self) -> list[Call]:
+        """Return the collectives for which a stream may wait unseen, by `get_future().wait()`."""
+        expected = (call for call in self._unfinished.values() if call.state == view.EXPECTED)
+        return [call for call in expected if call.gpu and call.channel.target is None]
+
     def ahead_in_stream(self, call: Call) -> list[Call]:
         stream = call.issued_in
         if stream is None or (call.gpu and call.gpu.has_begun):

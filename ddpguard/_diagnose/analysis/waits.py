@@ -52,7 +52,9 @@ def waited_calls(rank: Rank) -> list[Call]:
     heads = [call for call in queued if call.index <= first_awaited[call.stream]]
     unawaited = [call for call in rank.calls if call.state in (view.OPEN, view.EXPECTED)]
     if unawaited:
-        synchronized = {call.index for call in Order(rank).synchronized()}
+        its = Order(rank)
+        held_by = [*its.synchronized(), *its.futures()] if rank.gpu_wait else []
+        synchronized = {call.index for call in held_by}
         unawaited = [call for call in unawaited if call.index in synchronized]
     return heads + unawaited + [call for call in rank.calls if call.state == view.BLOCKED]
 

@@ -122,7 +122,7 @@ def _explain(waits: Waits, found: Holdups, seconds: float) -> Finding:
         return finding
     if not arrived:
         what = "for one another"
-        note = "a rank whose call is only queued, or has a time limit, could still go on"
+        note = "the records do not prove that none of these calls can end"
         fix = "make the calls on all groups, CPU and GPU alike, in one order on all ranks"
     elif _have_disagreed(waits.job, arrived):
         waiters, what = arrived, "in calls that do not match"
@@ -324,6 +324,12 @@ def _transport(waiters: list[Wait], seconds: float) -> Finding:
     else:
         note = "this is the group's first call, so its transport has never worked"
         fix = advice.FIRST_CALL
+    if call.signature.op == "all_to_all" and call.signature.reduce_op != view.EQUAL_SPLITS:
+        note = "the split sizes are not compared, and sizes that disagree hang in the same way"
+        fix = (
+            "check that each rank expects from every peer just what that peer sends it; only if "
+            f"so, {fix}"
+        )
     if not earlier and call.channel.target is not None:
         note = "this is the first message that goes this way between the two ranks"
     return new_finding(

@@ -3,6 +3,7 @@
 The receive and the all-reduce are in different streams, and the host never waits for the first.
 """
 
+import contextlib
 import time
 
 import torch
@@ -30,9 +31,31 @@ def read_on_the_side(message, total):
         dist.all_reduce(total)
 
 
+@contextlib.contextmanager
+def on_the_side():
+    with side:
+        yield
+
+
+def read_in_a_backward_hook(message, total):
+    def read(_):
+        torch.cuda.current_stream().synchronize()  # the guard now knows autograd's thread
+        late_gpu()
+        total.item()
+
+    with torch.cuda.stream(side):
+        doubled = on_gpu().requires_grad_() * 2
+        doubled.register_hook(read)
+        doubled.sum().backward(retain_graph=True)  # a real GPU loads the kernels now
+    dist.recv(message, 1)
+    with torch.cuda.stream(side):
+        doubled.sum().backward()
+        dist.all_reduce(total)
+
+
 def read_after_entering_the_stream(message, total):
     dist.recv(message, 1)
-    with side:
+    with on_the_side():
         late_gpu()
         total.item()
         dist.all_reduce(total)
@@ -47,7 +70,8 @@ def read_host_memory(message, total):
         dist.all_reduce(total)
 
 
-for way in receive_on_the_side, read_on_the_side, read_after_entering_the_stream, read_host_memory:
+reads = read_on_the_side, read_after_entering_the_stream, read_in_a_backward_hook, read_host_memory
+for way in (receive_on_the_side, *reads):
     message, total = on_gpu(rank), on_gpu()
     torch.cuda.synchronize()
     if rank == 0:
