@@ -71,3 +71,8 @@ def test_a_stored_run(tmp_path, capsys):
     text = capsys.readouterr().out
     assert text.startswith("**ddpguard: `collective-mismatch`**") and "dist.barrier()" in text
     assert "rank 1 (<host1>)" in text and f"({build([run]).ranks[0].host})" not in text
+
+
+def test_only_the_start_of_a_gpus_id_is_kept():
+    text = "GPU 2 (H100, GPU-fa4e91c2-7b1d-4c3e-9a55-0d2f6e8b1a47) and GPU-bound code"
+    assert Anonymiser([], "", "").text(text) == "GPU 2 (H100, GPU-fa4e) and GPU-bound code"

@@ -1,4 +1,4 @@
-"""Takes home folders, user names in paths, host names and addresses out of text."""
+"""Takes home folders, user names in paths, host names, addresses and GPUs' ids out of text."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _ADDRESS = re.compile(
     r"|(?<![\w:])[0-9a-fA-F]{4}:(?:[0-9a-fA-F]{0,4}:){1,6}[0-9a-fA-F]{1,4}(?![\w:])"
 )
 _IN_A_URL = re.compile(r"(?<=://)(?:[^/@\s]*@)?(\w[\w.-]*)")
+_GPU_ID = re.compile(r"\b((?:GPU|MIG)-[0-9a-f]{4})[0-9a-f-]{4,}")  # its start tells GPUs apart
 _HARMLESS = {"localhost", "127.0.0.1", "0.0.0.0", "::1"}
 
 
@@ -61,7 +62,7 @@ class Anonymiser:
     def text(self, text: str) -> str:
         for folder, short in self._folders.items():
             text = re.sub(rf"(?<![\w.]){re.escape(folder)}(?![\w-])", short, text)
-        text = _HOME.sub("~", text)
+        text = _GPU_ID.sub(r"\1", _HOME.sub("~", text))
         for user in self._users:  # as in /scratch/NAME
             text = re.sub(rf"(?<=/){re.escape(user)}(?![\w-])", "<user>", text)
         text = _IN_A_URL.sub(lambda match: self._alias(match[1]), text)
