@@ -87,9 +87,9 @@ def simulated_on_gpus(size, fault):
 
 def diagnose(size, fault):
     ranks = (simulated_on_gpus if fault.startswith("NCCL") else simulated)(size, fault)
-    began = time.perf_counter()
+    began = time.process_time()
     finding = verdicts(ranks)[0].finding
-    seconds = time.perf_counter() - began
+    seconds = time.process_time() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     lines = render(finding).splitlines()
     print(

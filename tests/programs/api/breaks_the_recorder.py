@@ -9,6 +9,6 @@ rank = start()
 model, optimizer = build()
 for i in range(8):
     if rank == 1 and i == 3 and "ddpguard" in sys.modules:
-        sys.modules["ddpguard._capture.core.recorder"].CALL = None
+        sys.modules["ddpguard._capture.core.recorder"]._write_call = None
     dist.all_reduce(step(model, optimizer))
 result(*model.parameters())
