@@ -27,7 +27,7 @@ nets = {
     for path in pathlib.Path(state.__file__).parents[1].rglob("*.py")
     for node in ast.walk(ast.parse(path.read_text()))
     if isinstance(node, ast.Try)
-    and re.search("'fail'", "".join(map(ast.dump, node.handlers)))
+    and re.search("attr='handle'", "".join(map(ast.dump, node.handlers)))
     and "completion" not in "".join(map(ast.dump, node.handlers))
     for line in range(node.lineno, node.handlers[0].lineno)
 }
