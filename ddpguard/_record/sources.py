@@ -13,14 +13,21 @@ _TIMEOUT = 2.0
 _overdue: dict[int, Task[list[str]]] = {}  # by pid, since a fork copies this and not the thread
 
 
+class _UnavailableError(Exception):
+    """It has a class of its own, so that a signal handler's exception is never taken for it."""
+
+
 @functools.lru_cache(maxsize=256)
 def _read(file: str) -> list[str]:
     if os.getpid() in _overdue and not _overdue[os.getpid()].wait(0):
-        raise TimeoutError
-    task = Task(lambda: linecache.getlines(file))
+        raise _UnavailableError
+    try:
+        task = Task(lambda: linecache.getlines(file))
+    except RuntimeError:  # the interpreter is shutting down
+        raise _UnavailableError from None
     if not task.wait(_TIMEOUT):
         _overdue[os.getpid()] = task
-        raise TimeoutError
+        raise _UnavailableError
     return task.result or []
 
 
@@ -31,5 +38,5 @@ def lines_of(file: str) -> list[str]:
     """
     try:
         return _read(file)
-    except (TimeoutError, RuntimeError):  # the latter during the interpreter's shutdown
+    except _UnavailableError:
         return []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import mmap
 import os
@@ -68,9 +67,12 @@ class RecordWriter:
 
     def _has_notes(self) -> bool:
         """Return whether the descriptor is still the notes file's. A script may have closed it."""
-        with contextlib.suppress(OSError):
+        try:
             return os.path.samestat(os.fstat(self._notes), self._notes_status)
-        return False
+        except OSError as error:
+            if error.errno is None:  # such as the TimeoutError of the script's signal handler
+                raise
+            return False
 
     def publish(self, area: tuple[int, int], record: object) -> bool:
         """Replace what an area of the ring file holds, and return whether the record fits."""
